@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(rowseed LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Each instruction set gets a module of its own, so the linker cannot hand one's inline functions to another.
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+function(add_cpu_variant name)
+  nanobind_add_module(cpu_${name} STABLE_ABI NOMINSIZE ${cpu_sources})
+  target_compile_definitions(cpu_${name} PRIVATE ROWSEED_MODULE=cpu_${name})
+  target_compile_options(cpu_${name} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_link_libraries(cpu_${name} PRIVATE Threads::Threads)
+  install(TARGETS cpu_${name} LIBRARY DESTINATION rowseed/_native)
+endfunction()
+
+add_cpu_variant(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mf16c -mbmi -mbmi2 -mpopcnt)
+  add_cpu_variant(avx2 ${avx2})
+  add_cpu_variant(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+if(NOT "$ENV{ROWSEED_CUDA}" STREQUAL "0")
+  include(csrc/cuda/cuda.cmake OPTIONAL)
+endif()

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+# Installed only where PYTHON has no torch.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
+
+.PHONY: demo test test-engines lint install
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+test-engines: $(VENV)/.test-tools
+	rm -rf build/wheel && ROWSEED_CUDA=0 $(BIN)/python -m build --wheel --outdir build/wheel
+	failed=; for engine in $(ENGINES); do \
+	  WHEEL=$$(ls build/wheel/*.whl) PYTHON=$(PYTHON) tests/engines/run.sh $$engine || failed="$$failed $$engine"; \
+	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
+
+# mypy needs the three source folders laid out as they are in the wheel.
+lint: $(VENV)/.lint-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/typed && mkdir -p build/typed && cp -r python/rowseed build/typed && cp -r kernels bench build/typed/rowseed
+	$(BIN)/mypy build/typed/rowseed examples
+
+install: $(VENV)/.installed
+
+# A .pth file finds PYTHON's torch even when PYTHON is itself in a virtual environment.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	if outer=$$($(PYTHON) -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' 2>/dev/null); \
+	then echo "$$outer" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer-torch.pth"; \
+	else $(INSTALL) '$(TORCH)'; fi
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+	$(INSTALL) --editable '.[transformers]'
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.installed
+	$(INSTALL) -r tests/requirements.txt
+	touch $@
+
+$(VENV)/.lint-tools: $(VENV)/.test-tools
+	$(INSTALL) ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
+	touch $@

@@ -1,0 +1,1 @@
+"""The benchmarks behind `rowseed bench`. Nothing here is public."""

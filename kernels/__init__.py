@@ -1,0 +1,1 @@
+"""The Triton kernels. Nothing here is public: use `backend="triton"`."""

@@ -1,0 +1,152 @@
+"""Steps 1 to 7 of the stream's "A row", for a chunk of rows at once."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..._batch import BLOCK, FILTERED, JOINT, MIN_P_FIRST, NO_TOKEN, RAW, TOP_K_FIRST, Batch, Column
+from ..._values import FLOAT32_MAX
+from . import stream
+
+Chunk = tuple[slice, slice]
+
+
+def chunk_logits(device: torch.device) -> int:
+    """A chunk holds a few dozen int64 values for each logit. A CPU wants it in cache, an accelerator few launches."""
+    return 1 << (17 if device.type == "cpu" else 23)
+
+
+def chunks(logits: Tensor) -> Iterator[Chunk]:
+    requests, positions, vocab = logits.shape
+    rows = max(1, chunk_logits(logits.device) // vocab)
+    request_step = max(1, rows // positions)
+    for b in range(0, requests, request_step):
+        for t in range(0, positions, rows):
+            yield slice(b, b + request_step), slice(t, t + rows)
+
+
+class Entries:
+    """Looks up the settings of some requests."""
+
+    def __init__(self, logits: Tensor, index: Tensor | None, slots: int, requests: slice) -> None:
+        self.own = torch.arange(logits.shape[0], device=logits.device)[requests]
+        entry = self.own if index is None else index[requests].long()
+        self.exists = (entry >= 0) & (entry < slots)
+        self.entry = torch.where(self.exists, entry, 0)
+
+    def read(self, column: Column, dtype: torch.dtype, by_row: bool = False) -> Tensor:
+        if not isinstance(column, Tensor):
+            return torch.full_like(self.own, column, dtype=dtype)
+        if column.dim() == 0:
+            return column.to(dtype).expand(self.own.shape)
+        if column.shape[0] == 0:
+            return self.own.new_zeros((*self.own.shape, *column.shape[1:]), dtype=dtype)
+        return column.to(dtype)[self.own if by_row else self.entry]
+
+
+def unpack_bits(words: Tensor) -> Tensor:
+    bits = torch.arange(BLOCK, device=words.device)
+    return (torch.bitwise_right_shift(words.long().unsqueeze(-1), bits) & 1).bool().flatten(-2)
+
+
+def pack_bits(flags: Tensor) -> Tensor:
+    blocks = torch.nn.functional.pad(flags.long(), (0, -flags.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    unsigned = torch.bitwise_left_shift(blocks, torch.arange(BLOCK, device=flags.device)).sum(-1)
+    return ((unsigned ^ (1 << 31)) - (1 << 31)).int()
+
+
+def live_logits(batch: Batch, chunk: Chunk) -> Tensor:
+    """float32, with -inf for each dead token, and no +inf or -0."""
+    logits = batch.logits[chunk].float()
+    live = logits > -math.inf
+    if batch.allowed is not None:
+        live = live & unpack_bits(batch.allowed[chunk])[..., batch.first_id : batch.first_id + logits.shape[-1]]
+    return torch.where(live, torch.where(logits == 0, 0, logits.clamp(max=FLOAT32_MAX)), -math.inf)
+
+
+class Rows:
+    """Tensors here are [b, t, V], or broadcast to that. Rows with no token compute harmless values, masked last."""
+
+    def __init__(self, batch: Batch, chunk: Chunk) -> None:
+        requests, positions = chunk
+        entries = Entries(batch.logits, batch.index, batch.slots, requests)
+
+        def read(column: Column, dtype: torch.dtype, by_row: bool = False) -> Tensor:
+            return entries.read(column, dtype, by_row)[:, None, None]
+
+        self.logits = live_logits(batch, chunk)
+        self.live = self.logits > -math.inf
+        self.places = torch.arange(self.logits.shape[-1], device=self.logits.device)
+        position = torch.arange(batch.logits.shape[1], device=self.logits.device)[positions, None]
+        self.seed = read(batch.seed, torch.int64)
+        self.offset = read(batch.offset, torch.int64, by_row=True) + position
+        self.top_k, self.filter_order = (read(c, torch.int64) for c in (batch.top_k, batch.filter_order))
+        temperature, top_p, min_p = (read(c, torch.float32) for c in (batch.temperature, batch.top_p, batch.min_p))
+
+        self.valid = entries.exists[:, None, None] & (temperature >= 0) & (top_p >= 0) & (min_p >= 0) & (min_p <= 1)
+        self.valid = self.valid & (self.filter_order >= TOP_K_FIRST) & (self.filter_order <= JOINT)
+        self.has_token = self.valid & self.live.any(-1, keepdim=True)
+        self.top_p, self.min_p = torch.where(self.valid, top_p, 1).clamp(max=1), torch.where(self.valid, min_p, 0)
+        self.cold = ~(temperature >= stream.GREEDY_BELOW)
+        self.scale = stream.scale(torch.where(self.cold, 1, temperature))
+        self.top = self.logits.amax(-1, keepdim=True).clamp(min=-FLOAT32_MAX)
+
+    @cached_property
+    def order(self) -> Tensor:
+        """The ids in the stream's order, then those of the dead tokens."""
+        return self.logits.sort(dim=-1, descending=True, stable=True).indices
+
+    @cached_property
+    def rank(self) -> Tensor:
+        """Each token's place in the order, from 0."""
+        return torch.empty_like(self.order).scatter(-1, self.order, self.places.expand_as(self.order))
+
+    def weights(self, logits: Tensor, scale: Tensor) -> Tensor:
+        return stream.weight(stream.gap(self.top, logits, scale))
+
+    @cached_property
+    def count(self) -> Tensor:
+        """The length of the kept prefix of the order."""
+        ordered = self.logits.gather(-1, self.order)
+        weights = self.weights(ordered, self.scale)
+        by_top_k = (self.top_k <= 0) | (self.places < self.top_k)
+        least = (self.min_p * 2.0**40).long()
+        by_min_p = weights >= least - stream.right(least, 20)
+
+        in_total = (by_top_k | (self.filter_order == JOINT)) & (by_min_p | (self.filter_order != MIN_P_FIRST))
+        total = (weights * in_total).sum(-1, keepdim=True)
+        threshold = stream.right(total, 20) * ((self.top_p * 2.0**20).long() - 1)
+        by_top_p = (self.top_p >= 1) | (self.places == 0) | (weights.cumsum(-1) - weights < threshold)
+
+        count = ((ordered > -math.inf) & by_top_k & by_min_p & by_top_p).sum(-1, keepdim=True)
+        greedy = self.cold | (stream.height(self.top, self.scale).abs() == stream.LIMIT)
+        return torch.where(self.has_token, torch.where(greedy, 1, count), 0)
+
+    @cached_property
+    def kept(self) -> Tensor:
+        return self.rank < self.count
+
+    @cached_property
+    def token(self) -> Tensor:
+        vocab = self.logits.shape[-1]
+        scores = stream.height(self.logits, self.scale) + stream.noise(self.seed, self.offset, 0, vocab)
+        scores = torch.where(self.kept, scores, -stream.LIMIT)
+        winner = torch.where(scores == scores.amax(-1, keepdim=True), self.places, vocab).amin(-1, keepdim=True)
+        return torch.where(self.has_token, winner, NO_TOKEN)
+
+
+class Distribution:
+    """The log-probabilities of some rows in one mode."""
+
+    def __init__(self, rows: Rows, mode: int) -> None:
+        self.rows = rows
+        self.scale = torch.full_like(rows.scale, stream.UNITS_PER_NAT) if mode == RAW else rows.scale
+        self.counted = rows.kept if mode == FILTERED else rows.live & rows.has_token
+        self.total = (rows.weights(rows.logits, self.scale) * self.counted).sum(-1, keepdim=True).clamp(min=1)
+
+    def logprobs(self, ids: Tensor) -> Tensor:
+        values = stream.logprob(self.rows.top, self.rows.logits.gather(-1, ids), self.scale, self.total)
+        return torch.where(self.rows.has_token, torch.where(self.counted.gather(-1, ids), values, -math.inf), math.nan)

@@ -1,0 +1,1 @@
+"""The compiled extensions: one module for each instruction set, and one for CUDA."""

@@ -1,0 +1,59 @@
+"""The backends under test. `target.sample(...)` takes CPU tensors, runs where the backend does, and returns CPU tensors."""
+
+import importlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.utils import _pytree
+
+import rowseed
+from rowseed import _backends
+
+NAMES = ["torch", *(f"_cpu_{variant}" for variant in _backends.CPU_VARIANTS), "triton", "cuda"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: torch.device
+    simulated: bool  # GPU code on a CPU, thousands of times slower
+
+    @classmethod
+    def or_skip(cls, name):
+        on_gpu = name in ("triton", "cuda") and torch.cuda.is_available()
+        simulated = name in ("triton", "cuda") and not on_gpu
+        if name == "cuda" and simulated:
+            name = importlib.import_module("emulator").register()
+        device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        if reason := _backends.why_not(name, device):
+            pytest.skip(f"{name}: {reason}")
+        return cls(name, device, simulated)
+
+    def put(self, value):
+        """A tensor on the backend's device, with its strides and its offset."""
+        if not isinstance(value, torch.Tensor) or value.device == self.device:
+            return value
+        if value.requires_grad:
+            return value.to(self.device)
+        storage = value.new_empty(0).set_(value.untyped_storage()).to(self.device)
+        return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def __getattr__(self, operation):
+        function = getattr(rowseed, operation)
+
+        def call(*arguments, **keywords):
+            arguments, keywords = _pytree.tree_map(self.put, (arguments, keywords))
+            return _pytree.tree_map(torch.Tensor.cpu, function(*arguments, backend=self.name, **keywords))
+
+        return call
+
+
+REFERENCE = Target("torch", torch.device("cpu"), False)
+
+
+def assert_same(got, expected):
+    """Equal to the bit, except that any NaN equals any other."""
+    for a, b in zip(_pytree.tree_leaves(got), _pytree.tree_leaves(expected), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        assert not a.is_floating_point() or torch.equal(a.signbit() & ~a.isnan(), b.signbit() & ~b.isnan())

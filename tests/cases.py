@@ -1,0 +1,134 @@
+"""Awkward calls, each made from one integer: sizes, dtypes, strides, ties, NaN, infinities and mixed settings."""
+
+import math
+import random
+
+import torch
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SIZES = [1, 2, 3, 31, 32, 33, 63, 64, 65, 100, 511, 512, 513, 1025, 2047, 2049, 4099, 9000, 20011, 50257, 70001]
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 3e38, -3e38, 1e-40, -1e-40, 65504.0, -1e9]
+
+
+class Cases:
+    def __init__(self, number, max_vocab=SIZES[-1]):
+        self.random = random.Random(number)
+        self.generator = torch.Generator().manual_seed(number)
+        self.pick = self.random.choice
+        self.vocab = min(self.pick([size for size in SIZES if size <= max_vocab]) + self.pick([0, 0, 7]), max_vocab)
+        self.rows = self.random.randint(1, 6)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.generator)
+
+    def row(self, dtype):
+        vocab, normal = self.vocab, self.normal(self.vocab)
+        row = self.pick(
+            [
+                lambda: normal * self.pick([1e-6, 0.1, 1, 3, 10, 1e4]) + self.pick([0, 0, -100, 1e6]),
+                lambda: normal * 3,
+                lambda: -1.5 * (normal.argsort() + 1.0).log(),
+                lambda: (normal * self.pick([0.3, 1, 4])).round(),
+                lambda: torch.full((vocab,), self.pick([0.0, -0.0, -7.5, 2e11, -3e38])),
+                lambda: normal.sort(descending=self.chance(0.5)).values,
+                lambda: self.integers(0, 256, vocab * dtype.itemsize).to(torch.uint8).view(dtype),
+            ]
+        )().to(dtype)
+        if self.chance(0.3):
+            row[self.normal(vocab) < self.pick([-1, 1, 3])] = self.pick([-math.inf, math.nan])
+        for _ in range(self.pick([0, 0, 0, 1, 3])):
+            row[self.random.randrange(vocab)] = torch.tensor(self.pick(SPECIAL))
+        return row
+
+    def view(self, values):
+        """The same values with other strides or another alignment, among values that would win if they were read."""
+        filler, width = (1000 if values.is_floating_point() else 3), values.shape[-1]
+        kind = self.pick(["plain", "plain", "slice", "step", "transpose"])
+        if kind == "plain":
+            return values
+        if kind == "transpose":
+            return values.transpose(0, -1).contiguous().transpose(0, -1)
+        start, step = self.random.randint(0, 9), 1 if kind == "slice" else 2
+        wide = values.new_full((*values.shape[:-1], start + width * step + self.random.randint(0, 9)), filler)
+        return wide[..., start : start + width * step : step].copy_(values)
+
+    def logits(self, *positions):
+        dtype = self.pick(DTYPES)
+        rows = torch.stack([self.row(dtype) for _ in range(self.rows * math.prod(positions))])
+        logits = self.view(rows.reshape(self.rows, *positions, self.vocab))
+        return logits[:1].expand_as(logits) if self.chance(0.1) else logits
+
+    def column(self, length, good, bad, dtypes):
+        if self.chance(0.3):
+            return self.pick(good)
+        if self.chance(0.15):
+            return [self.pick(good) for _ in range(length)]
+        values = [self.pick(bad if bad and self.chance(0.03) else good) for _ in range(length)]
+        exact = torch.float64 if dtypes[0].is_floating_point else torch.int64
+        return self.view(torch.tensor(values, dtype=exact).to(self.pick(dtypes)))
+
+    def words(self, length):
+        near_ends = [0, -1, 2**32 - 2, 2**63 - 1, -(2**63)]
+        return self.column(
+            length, near_ends + [self.random.getrandbits(63) for _ in range(9)], [], [torch.int64] * 3 + [torch.int32]
+        )
+
+    def slots(self):
+        """The tables' length, and the keyword for `index` if there is one."""
+        if self.chance(0.75):
+            return self.rows, {}
+        slots = self.random.randint(1, 8)
+        return slots, {
+            "index": self.view(self.integers(-1, slots + 1, self.rows).to(self.pick([torch.int64, torch.int32])))
+        }
+
+    def call(self, *positions):
+        """logits, seed, offset and the keyword settings."""
+        slots, settings = self.slots()
+        reals, integers = [torch.float32] * 4 + [torch.float64, *DTYPES], [torch.int64, torch.int32]
+        large_k = [1024, 1025, 3000, self.vocab // 2, self.vocab - 1, self.vocab, 2**31]
+        for name, good, bad, dtypes in [
+            ("temperature", [1.0, 1.0, 0.7, 0.95, 2.0, 50.0, 0.0, 1e-5, 1e-3, math.inf], [-1.0, math.nan], reals),
+            ("top_k", [0, -1, 1, 2, 5, 50, 200, *large_k], [], integers),
+            ("top_p", [1.0, 0.9, 0.9, 0.5, 0.1, 0.003, 0.999999, 1e-8, 0.0, 1.5], [-0.1, math.nan], reals),
+            ("min_p", [0.0, 0.0, 0.05, 0.5, 1e-4, 1e-12, 1.0], [-0.1, 1.1, math.nan], reals),
+        ]:
+            if self.chance(0.6):
+                settings[name] = self.column(slots, good, bad, dtypes)
+        if self.chance(0.7):
+            orders = [self.pick([3, -1] if self.chance(0.02) else [0, 1, 2]) for _ in range(slots)]
+            settings["filter_order"] = torch.tensor(orders, dtype=self.pick([torch.int8, *integers]))
+        if self.chance(0.3):
+            masks = self.integers(-(2**31), 2**31, self.pick([1, 4, 9]), self.rows, *positions, (self.vocab + 31) // 32)
+            for mask in masks[1:]:
+                masks[0] &= mask
+            settings["allowed"] = self.view(masks[0].int())
+        return self.logits(*positions), self.words(slots), self.words(self.rows), settings
+
+    def ids(self, *shape):
+        """Token ids with repeats, padding and a few past the vocabulary."""
+        ids = self.integers(0, self.pick([min(self.vocab, 4), self.vocab]), *shape)
+        ids[self.normal(*shape) > 1] = self.pick([-1, -100])
+        ids[self.normal(*shape) > 2.3] = self.vocab + self.pick([0, 40, 2**30])
+        return self.view(ids.to(self.pick([torch.int64, torch.int32])))
+
+    def penalties(self):
+        """logits, prompt_tokens, output_tokens and the keyword settings."""
+        slots, settings = self.slots()
+        reals = [torch.float32, torch.float64, torch.bfloat16]
+        settings["repetition"] = self.column(slots, [1.0, 1.1, 0.7, 3.0], [0.0, -1.0, math.nan, math.inf], reals)
+        for name in ("frequency", "presence"):
+            settings[name] = self.column(slots, [0.0, 0.1, -0.3, 2.0], [math.nan, math.inf], reals)
+        if self.chance(0.6):
+            width = self.pick([0, 1, 5, 40])
+            values = self.normal(slots, width)
+            values[values > 2.4] = self.pick(SPECIAL)
+            settings.update(bias_tokens=self.ids(slots, width), bias_values=self.view(values.to(self.pick(reals))))
+        histories = [self.ids(self.rows, self.pick([0, 1, 7, 70, 300])) for _ in range(2)]
+        return self.logits(), *histories, settings

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs the tests of one engine in an environment of its own: run.sh NAME [pytest arguments].
+# NAME/setup.sh fills the environment that is on PATH, and NAME/env, if there is one, sets variables for the tests.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+engine=tests/engines/$1
+venv=$PWD/.venvs/$1
+shift
+
+if ! cmp -s "$engine/setup.sh" "$venv/setup.sh"; then
+  "${PYTHON:-python3}" -m venv "$venv"
+  PATH=$venv/bin:$PATH bash -euo pipefail "$engine/setup.sh"
+  "$venv/bin/pip" install -q pytest
+  cp "$engine/setup.sh" "$venv/setup.sh"
+fi
+export PATH=$venv/bin:$PATH
+if [ -n "${WHEEL:-}" ]; then pip install -q --no-deps --force-reinstall "$WHEEL"; fi
+python -c 'import huggingface_hub as hub
+hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
+
+# With the checkout on sys.path, transformers takes its kernels/ for the Hugging Face package of that name.
+export PYTHONSAFEPATH=1
+# Engines report usage and probe cloud addresses, so they get a network with nothing but loopback.
+export HF_HUB_OFFLINE=1 HF_HOME=${HF_HOME:-$HOME/.cache/huggingface} DO_NOT_TRACK=1 GLOO_SOCKET_IFNAME=lo
+if [ -f "$engine/env" ]; then set -a && . "$engine/env" && set +a; fi
+exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' - \
+  python -m pytest --confcutdir=tests/engines "$engine" "$@"
