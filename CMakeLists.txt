@@ -21,7 +21,7 @@ add_cpu_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mf16c -mbmi -mbmi2 -mpopcnt)
   add_cpu_variant(avx2 ${avx2})
-  add_cpu_variant(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_variant(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512ifma)
 endif()
 
 if(NOT "$ENV{ROWSEED_CUDA}" STREQUAL "0")

@@ -1,2 +1,35 @@
 #include "../binding.h"
-NB_MODULE(ROWSEED_MODULE, m) { m.def("runnable_variants", [] { return "portable"; }); }
+#include "logprobs.h"
+#include "penalties.h"
+#include "sampling.h"
+
+namespace rowseed::cpu {
+
+// The builds that this processor can run, best first. CMakeLists.txt has the flags of each.
+static const char *runnable_variants() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
+    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512ifma");
+    return avx512 ? "avx512 avx2 portable" : "avx2 portable";
+  }
+#endif
+  return "portable";
+}
+
+static void bind(nanobind::module_ &module) {
+  module.def("runnable_variants", runnable_variants);
+  binding::def(module, "sample", sample);
+  binding::def(module, "verify_draft", verify_draft);
+  binding::def(module, "count_kept", count_kept);
+  binding::def(module, "kept_mask", kept_mask);
+  binding::def(module, "filter_logits", filter_logits);
+  binding::def(module, "sample_with_logprobs", sample_with_logprobs);
+  binding::def(module, "logprobs", logprobs);
+  binding::def(module, "logprobs_backward", logprobs_backward);
+  binding::def(module, "apply_penalties", apply_penalties);
+}
+
+} // namespace rowseed::cpu
+
+NB_MODULE(ROWSEED_MODULE, module) { rowseed::cpu::bind(module); }

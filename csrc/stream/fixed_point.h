@@ -11,7 +11,7 @@ constexpr uint32_t kMaxGap = 48 * kUnitsPerBit;
 template <class Word> ROWSEED_INLINE Word horner(Word, uint32_t last) { return every<Word>(last); }
 
 template <class Word, class... Rest> ROWSEED_INLINE Word horner(Word t, uint32_t first, uint32_t next, Rest... rest) {
-  return first + Lanes<Word>::multiply_high(horner(t, next, rest...), t);
+  return Lanes<Word>::add_high(every<Word>(first), horner(t, next, rest...), t);
 }
 
 // -log2(value / 2^62) in units of 2^-40, for 1 <= value <= 2^62.
@@ -25,6 +25,8 @@ ROWSEED_INLINE uint64_t depth(uint64_t value) {
 // 2^(40 - gap / 2^24) is (mantissa << 10) >> shift. The mantissa is below 2^31.
 template <class Word> struct Power {
   Word mantissa, shift;
+
+  template <class Long> ROWSEED_INLINE Long value() const { return (Long(mantissa) << 10) >> shift; }
 };
 
 template <class Word> ROWSEED_INLINE Power<Word> power(Word gap) {
@@ -32,10 +34,7 @@ template <class Word> ROWSEED_INLINE Power<Word> power(Word gap) {
   return {horner(t, 1073741824, 744266012, 257869054, 59934847, 9654007, 2017903), (gap + (kUnitsPerBit - 1)) >> 24};
 }
 
-ROWSEED_INLINE uint64_t weight(uint32_t gap) {
-  const Power<uint32_t> parts = power(gap);
-  return (uint64_t(parts.mantissa) << 10) >> parts.shift;
-}
+ROWSEED_INLINE uint64_t weight(uint32_t gap) { return power(gap).value<uint64_t>(); }
 
 // The weight in float32, for gradients. It keeps the low bits that the last shift drops.
 template <class Word> ROWSEED_INLINE typename Lanes<Word>::Real share(Word gap) {

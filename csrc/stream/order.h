@@ -15,9 +15,9 @@ template <class Real> ROWSEED_INLINE Real live_logit(Real stored) {
 }
 
 // An unsigned integer that rises with a live logit.
-ROWSEED_INLINE uint32_t level_of(float logit) {
-  const uint32_t bits = bit_cast<uint32_t>(logit + 0.0f);
-  return bits ^ (bits >> 31 ? 0xFFFFFFFFu : 0x80000000u);
+template <class Word = uint32_t> ROWSEED_INLINE Word level_of(typename Lanes<Word>::Real logit) {
+  const Word bits = bit_cast<Word>(logit + 0.0f);
+  return bits ^ ((0u - (bits >> 31)) | 0x80000000u);
 }
 
 ROWSEED_INLINE float logit_at(uint32_t level) {
@@ -30,7 +30,8 @@ using Key = uint64_t;
 constexpr uint32_t kLastId = 0xFFFFFFFF;
 constexpr Key kEveryLiveToken = Key(0x00800000) << 32; // key_of(-kLargest, kLastId)
 
-ROWSEED_INLINE Key key_of(float logit, uint32_t id) { return Key(level_of(logit)) << 32 | ~id; }
+ROWSEED_INLINE Key key_at(uint32_t level, uint32_t id) { return Key(level) << 32 | ~id; }
+ROWSEED_INLINE Key key_of(float logit, uint32_t id) { return key_at(level_of(logit), id); }
 ROWSEED_INLINE float logit_of(Key key) { return logit_at(uint32_t(key >> 32)); }
 ROWSEED_INLINE uint32_t id_of(Key key) { return ~uint32_t(key); }
 

@@ -47,6 +47,7 @@ template <> struct Lanes<uint32_t> {
     return uint32_t(uint64_t(a) * b >> 32);
 #endif
   }
+  static ROWSEED_INLINE uint32_t add_high(uint32_t sum, uint32_t a, uint32_t b) { return sum + multiply_high(a, b); }
   static ROWSEED_INLINE uint32_t multiply_low(uint32_t a, uint32_t b) { return a * b; }
   // These two are for values in [0, 2^31).
   static ROWSEED_INLINE float to_real(uint32_t value) { return float(int32_t(value)); }

@@ -25,7 +25,7 @@ LOADERS = {
 }
 
 # Triton leads on GPUs for as long as the CUDA kernel has not been measured on one.
-_PREFERRED = {"cpu": (), "cuda": ("triton", "cuda")}
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 
 @functools.cache

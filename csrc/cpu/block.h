@@ -1,0 +1,106 @@
+// 32 values in vectors: the logits of one of the stream's blocks, or one value for each of 32 blocks.
+#pragma once
+
+#include <algorithm>
+
+#include "../stream/noise.h"
+#include "../stream/order.h"
+#include "simd.h"
+
+namespace rowseed::cpu {
+
+constexpr int kParts = kBlock / kLanes;
+constexpr uint32_t kAllBits = 0xFFFFFFFF;
+
+template <class Vector> struct Block {
+  Vector part[kParts];
+
+  ROWSEED_INLINE auto operator[](int i) const { return part[i / kLanes][i % kLanes]; }
+};
+
+using Logits = Block<Floats>;
+
+// The block whose part p is make(p).
+template <class Make> ROWSEED_INLINE auto by_part(Make make) {
+  Block<decltype(make(0))> block;
+  ROWSEED_UNROLL
+  for (int p = 0; p < kParts; ++p)
+    block.part[p] = make(p);
+  return block;
+}
+
+// One bit a value, from the bits that test(p) gives for part p.
+template <class Test> ROWSEED_INLINE uint32_t bits_by_part(Test test) {
+  uint32_t bits = 0;
+  ROWSEED_UNROLL
+  for (int p = 0; p < kParts; ++p)
+    bits |= test(p) << p * kLanes;
+  return bits;
+}
+
+template <class Vector, class Scalar> ROWSEED_INLINE uint32_t at_least(const Block<Vector> &values, Scalar least) {
+  return bits_by_part([&](int p) ROWSEED_LAMBDA { return at_least(values.part[p], every<Vector>(least)); });
+}
+
+ROWSEED_INLINE Logits only(uint32_t bits, const Logits &logits, float otherwise = -kInfinity) {
+  return by_part([&](int p)
+                     ROWSEED_LAMBDA { return select(bits >> p * kLanes, logits.part[p], every<Floats>(otherwise)); });
+}
+
+template <class Visit> ROWSEED_INLINE void for_each_bit(uint32_t bits, Visit visit) {
+  for (; bits; bits &= bits - 1)
+    visit(__builtin_ctz(bits));
+}
+
+constexpr int bytes_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+ROWSEED_INLINE Logits load_block(const char *address, Dtype dtype) {
+  const auto halves = [&](int p) ROWSEED_LAMBDA { return Array::load<Halves>(address + p * sizeof(Halves)); };
+  if (dtype == kFloat32)
+    return by_part([&](int p) ROWSEED_LAMBDA { return Array::load<Floats>(address + p * sizeof(Floats)); });
+  if (dtype == kBfloat16)
+    return by_part([&](int p) ROWSEED_LAMBDA { return from_bfloat16(widen(halves(p))); });
+  return by_part([&](int p) ROWSEED_LAMBDA { return widen_float16(halves(p)); });
+}
+
+// Writes the first `count` values, or all 32.
+ROWSEED_INLINE void store_block(char *address, Dtype dtype, const Logits &values, int64_t count) {
+  const auto write = [&](const auto &block) ROWSEED_LAMBDA {
+    if (count >= kBlock)
+      memcpy(address, &block, sizeof block);
+    else
+      memcpy(address, &block, count * (sizeof block / kBlock));
+  };
+  if (dtype == kFloat32)
+    write(values);
+  else if (dtype == kBfloat16)
+    write(by_part([&](int p) ROWSEED_LAMBDA { return narrow_bfloat16(values.part[p]); }));
+  else
+    write(by_part([&](int p) ROWSEED_LAMBDA { return narrow_float16(values.part[p]); }));
+}
+
+// A prefix of the stream's order: the tokens above a logit, and those that equal it up to an id.
+struct Cut {
+  float logit = -kLargest;
+  int64_t last_id = kLastId;
+
+  static Cut through(Key key) { return {logit_of(key), id_of(key)}; }
+  static Cut before(Key key) { return {logit_of(key), int64_t(id_of(key)) - 1}; }
+
+  bool keeps_all() const { return logit == -kLargest && last_id == kLastId; }
+  bool keeps(float value, int64_t id) const { return value > logit || (value == logit && id <= last_id); }
+
+  // The bits of the values that are kept, where value i has the id first_id + i.
+  ROWSEED_INLINE uint32_t keeps(const Logits &values, int64_t first_id) const {
+    const int64_t ties = last_id - first_id + 1;
+    if (ties >= kBlock)
+      return at_least(values, logit);
+    const uint32_t higher =
+        bits_by_part([&](int p) ROWSEED_LAMBDA { return above(values.part[p], every<Floats>(logit)); });
+    return ties <= 0 ? higher : higher | (at_least(values, logit) & ((1u << ties) - 1));
+  }
+};
+
+inline Cut shorter(Cut a, Cut b) { return a.keeps(b.logit, b.last_id) ? b : a; }
+
+} // namespace rowseed::cpu

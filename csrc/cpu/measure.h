@@ -1,0 +1,74 @@
+// The number and the weight of the tokens in a prefix of the order.
+#pragma once
+
+#include "row.h"
+
+namespace rowseed::cpu {
+
+// Value i of a part is lane i / 2 of the half i % 2.
+struct Weights {
+  Longs half[2];
+};
+
+ROWSEED_INLINE Weights weights_of(const Weigher &weigher, Floats logits) {
+  const Longs gaps = Longs(weigher.gap<Uints>(logits));
+  return {{power(gaps & 0xFFFFFFFF).value<Longs>(), power(gaps >> 32).value<Longs>()}};
+}
+
+class WeightSum {
+public:
+  explicit WeightSum(const Weigher &weigher) : weigher_(weigher) {}
+
+  ROWSEED_INLINE void add(const Logits &logits) {
+    ROWSEED_UNROLL
+    for (const Floats &part : logits.part) {
+      const Weights weights = weights_of(weigher_, part);
+      lanes_ += weights.half[0] + weights.half[1];
+    }
+  }
+
+  ROWSEED_INLINE uint64_t total() const {
+    uint64_t sum = 0;
+    for (int i = 0; i < kLanes / 2; ++i)
+      sum += lanes_[i];
+    return sum;
+  }
+
+private:
+  const Weigher weigher_;
+  Longs lanes_{};
+};
+
+inline int64_t count_within(Row &row, Cut cut) {
+  int64_t count = 0;
+  row.visit_blocks(cut, [&](int block) ROWSEED_LAMBDA {
+    count += __builtin_popcount(cut.keeps(row.load(block), row.first_id(block)));
+    return true;
+  });
+  return count;
+}
+
+inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
+  WeightSum sum(weigher);
+  const bool all = cut.keeps_all();
+  row.visit_blocks(cut, [&](int block) ROWSEED_LAMBDA {
+    row.read_ahead(2);
+    const Logits logits = row.load(block);
+    sum.add(all ? logits : only(cut.keeps(logits, row.first_id(block)), logits));
+    return true;
+  });
+  return sum.total();
+}
+
+// At most weight_within(), and on real logits most of it, for a 32nd of the work.
+inline uint64_t weight_of_maxima(Row &row, const Weigher &weigher, Cut cut) {
+  WeightSum sum(weigher);
+  const Cut without_ties{cut.logit, -1};
+  for (int group = 0; group < row.groups(); ++group) {
+    row.read_ahead(2);
+    sum.add(only(without_ties.keeps(row.maxima(group), 0), row.maxima(group)));
+  }
+  return sum.total();
+}
+
+} // namespace rowseed::cpu

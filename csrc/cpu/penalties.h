@@ -1,0 +1,94 @@
+// Logit bias and penalties, in place, touching only the tokens that they name.
+#pragma once
+
+#include <cmath>
+
+#include "../batch.h"
+#include "threads.h"
+
+namespace rowseed::cpu {
+
+// A count for each of some ids, in a table whose size follows their number.
+class Tally {
+public:
+  struct Entry {
+    int64_t id, count;
+  };
+  std::vector<Entry> entries;
+
+  void reset(int64_t most_ids) {
+    bits_ = 64 - leading_zeros(2 * most_ids + 1);
+    places_.assign(size_t(1) << bits_, -1);
+    entries.clear();
+  }
+
+  int64_t &operator[](int64_t id) {
+    size_t at = uint64_t(id) * 0x9E3779B97F4A7C15 >> (64 - bits_);
+    while (places_[at] >= 0 && entries[places_[at]].id != id)
+      at = (at + 1) & (places_.size() - 1);
+    if (places_[at] < 0) {
+      places_[at] = int32_t(entries.size());
+      entries.push_back({id, 0});
+    }
+    return entries[places_[at]].count;
+  }
+
+private:
+  int bits_ = 0;
+  std::vector<int32_t> places_;
+};
+
+// These two return whether the row's settings are valid.
+inline bool add_bias(const Penalties &call, int64_t b, int64_t entry, Tally &tally) {
+  tally.reset(std::min(call.bias_length, call.vocab));
+  for (int64_t j = call.bias_length; j-- > 0;) { // backwards, as the last value of an id counts
+    const int64_t id = call.bias_tokens.integer(entry, j);
+    if (id < 0)
+      continue;
+    const float value = call.bias_values.real(entry, j);
+    if (id >= call.vocab || std::isnan(value))
+      return false;
+    if (tally[id]++ == 0)
+      call.logits.store(call.logits.real(b, id) + value, b, id);
+  }
+  return true;
+}
+
+inline bool penalise(const Penalties &call, int64_t b, int64_t entry, Tally &tally) {
+  const float repetition = call.repetition.real(entry);
+  const float frequency = call.frequency.real(entry), presence = call.presence.real(entry);
+  if (!(repetition > 0 && std::isfinite(repetition) && std::isfinite(frequency) && std::isfinite(presence)))
+    return false;
+  const int64_t prompt_length = repetition == 1 ? 0 : call.prompt_length;
+  tally.reset(std::min(prompt_length + call.output_length, call.vocab));
+  const auto count = [&](const Array &history, int64_t length, int64_t each) {
+    for (int64_t j = 0; j < length; ++j)
+      if (const int64_t id = history.integer(b, j); id >= 0 && id < call.vocab)
+        tally[id] += each;
+  };
+  count(call.prompt_tokens, prompt_length, 0);
+  count(call.output_tokens, call.output_length, 1);
+  for (const auto &[id, times] : tally.entries) {
+    float logit = call.logits.real(b, id);
+    logit = logit > 0 ? logit / repetition : logit * repetition;
+    call.logits.store(times ? logit - frequency * float(times) - presence : logit, b, id);
+  }
+  return true;
+}
+
+inline uint32_t apply_penalties(int threads, const Penalties &call) {
+  constexpr int64_t kLogitsPerId = 64; // a scattered update takes about as long as scanning this many
+  const int64_t ids = call.prompt_length + call.output_length + call.bias_length;
+  return in_parallel(threads, call.requests, ids * kLogitsPerId, [&](Queue &queue) {
+    Tally tally;
+    queue.drain([&](int64_t b) {
+      const int64_t entry = entry_of(call.index, call.slots, b);
+      if (entry < 0 || !add_bias(call, b, entry, tally) || !penalise(call, b, entry, tally))
+        for (int64_t id = 0; id < call.vocab; ++id)
+          call.logits.store<float>(NAN, b, id);
+    });
+    return 0u;
+  });
+}
+
+} // namespace rowseed::cpu

@@ -1,0 +1,24 @@
+// The paths that a row can take. A kernel returns those that its rows took, so that tests can show each is reached.
+#pragma once
+
+#include <cstdint>
+
+namespace rowseed::cpu {
+
+enum Route : uint32_t {
+  kGreedy = 1 << 0,
+  kRaceFewBlocks = 1 << 1,
+  kRaceBestBlocks = 1 << 2,
+  kRaceOtherBlocks = 1 << 3,
+  kLeadersAtOnce = 1 << 4,
+  kSelectBySorting = 1 << 5,
+  kSelectByHistogram = 1 << 6,
+  kSelectAmongTies = 1 << 7,
+  kCheckRank = 1 << 8,
+  kCheckOnMaxima = 1 << 9,
+  kCheckOnTotal = 1 << 10,
+  kRaceAgain = 1 << 11,
+  kOutOfTries = 1 << 12,
+};
+
+} // namespace rowseed::cpu

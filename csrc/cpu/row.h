@@ -1,0 +1,178 @@
+// One row of logits: reads it once, keeps the maximum of each block, and rereads the blocks that are asked for.
+#pragma once
+
+#include <memory>
+
+#include "../batch.h"
+#include "block.h"
+
+namespace rowseed::cpu {
+
+constexpr int kCacheLine = 64;
+
+// A thread keeps one Row, and opens each of its rows in turn. Blocks are numbered from 0, and 32 make a group.
+class Row {
+public:
+  explicit Row(const Batch &batch)
+      : first_block(batch.first_id / (4 * kBlock) * 4), columns(batch.columns), batch_(batch),
+        lead_(batch.first_id - first_block * kBlock), blocks_((lead_ + columns + kBlock - 1) / kBlock),
+        groups_((blocks_ + kBlock - 1) / kBlock), dtype_(batch.logits.dtype),
+        first_whole_((lead_ + kBlock - 1) / kBlock),
+        stop_whole_(batch.logits.stride[2] == bytes_of(dtype_) ? (lead_ + columns) / kBlock : 0),
+        storage_(new Logits[2 * groups_]) {}
+
+  const int64_t first_block; // the stream's number for block 0: a multiple of 4, as one Philox call serves four
+  const int64_t columns;
+  float top = -kInfinity; // the largest live logit, after scan()
+  uint32_t routes = 0;
+
+  int blocks() const { return blocks_; }
+  int groups() const { return groups_; }
+  const Logits &maxima(int group) const { return storage_[group]; }
+  // Room for one value a block, which any step may overwrite.
+  Logits *spare() { return &storage_[groups_]; }
+  int64_t first_id(int block) const { return (first_block + block) * kBlock; }
+
+  void open(int64_t request, int64_t position) {
+    request_ = request;
+    position_ = position;
+    data_ = batch_.logits.address(request, position);
+    allowed_ = batch_.allowed.data ? batch_.allowed.address(request, position, first_block) : nullptr;
+    const bool last = position + 1 == batch_.positions;
+    const bool more = stop_whole_ && (!last || request + 1 < batch_.requests);
+    ahead_ = more ? batch_.logits.address(request + last, last ? 0 : position + 1) : nullptr;
+    ahead_bytes_ = more ? columns * bytes_of(dtype_) : 0;
+  }
+
+  // Loops that only compute call this, so that memory is busy with the next row meanwhile.
+  ROWSEED_INLINE void read_ahead(int lines) {
+    if (ahead_bytes_ < lines * kCacheLine)
+      return;
+    for (int line = 0; line < lines; ++line)
+      __builtin_prefetch(ahead_ + line * kCacheLine, 0, 2);
+    ahead_ += lines * kCacheLine;
+    ahead_bytes_ -= lines * kCacheLine;
+  }
+
+  // A dead token is -inf or NaN.
+  ROWSEED_INLINE Logits stored(int block) const {
+    const bool whole = block >= first_whole_ && block < stop_whole_;
+    const Logits logits = whole ? load_block(address(block, dtype_), dtype_) : gather(block);
+    return allowed_ ? only(allowed(block), logits) : logits;
+  }
+
+  // As stored(), with the largest float for +inf.
+  ROWSEED_INLINE Logits load(int block) const {
+    const Logits logits = stored(block);
+    return by_part([&](int p) ROWSEED_LAMBDA { return lesser(every<Floats>(kLargest), logits.part[p]); });
+  }
+
+  // Of one token of this row; -inf if it is dead.
+  float logit(int64_t id) const {
+    const bool masked = allowed_ && !(allowed(int(id / kBlock - first_block)) >> id % kBlock & 1);
+    return masked ? -kInfinity : live_logit(batch_.logits.real(request_, position_, id - batch_.first_id));
+  }
+
+  // Returns whether any token is live.
+  bool scan() {
+    dtype_ == kFloat32 ? scan<kFloat32>() : dtype_ == kBfloat16 ? scan<kBfloat16>() : scan<kFloat16>();
+    return top > -kInfinity;
+  }
+
+  // The blocks of a group that may hold a token of the prefix.
+  ROWSEED_INLINE uint32_t blocks_within(Cut cut, int group) const {
+    return Cut{cut.logit, cut.last_id >> 5}.keeps(maxima(group), first_block + group * kBlock);
+  }
+
+  // Calls visit(block) for those blocks, in the order of ids, for as long as it returns true. So does the result.
+  template <class Visit> ROWSEED_INLINE bool visit_blocks(Cut cut, Visit visit) {
+    for (int group = 0; group < groups_; ++group) {
+      read_ahead(1);
+      for (uint32_t bits = blocks_within(cut, group); bits; bits &= bits - 1)
+        if (!visit(group * kBlock + __builtin_ctz(bits)))
+          return false;
+    }
+    return true;
+  }
+
+private:
+  static constexpr int kScanAhead = 2048; // bytes; the hardware's own prefetch stops at each page
+
+  const char *address(int block, Dtype dtype) const {
+    return data_ + (int64_t(block) * kBlock - lead_) * bytes_of(dtype);
+  }
+  uint32_t allowed(int block) const { return Array::load<uint32_t>(allowed_ + block * batch_.allowed.stride[2]); }
+
+  // For strided logits, and for a block that the row covers only in part.
+  __attribute__((noinline)) Logits gather(int block) const {
+    float values[kBlock];
+    for (int i = 0; i < kBlock; ++i) {
+      const int64_t column = int64_t(block) * kBlock + i - lead_;
+      values[i] = column >= 0 && column < columns ? batch_.logits.real(request_, position_, column) : -kInfinity;
+    }
+    return load_block(reinterpret_cast<const char *>(values), kFloat32);
+  }
+
+  static constexpr uint32_t even_lanes(uint32_t i) { return 2 * i; }
+  static constexpr uint32_t odd_lanes(uint32_t i) { return 2 * i + 1; }
+
+  static ROWSEED_INLINE Floats lane_maxima(const Logits &logits) {
+    Floats largest = every<Floats>(-kInfinity);
+    ROWSEED_UNROLL
+    for (const Floats &part : logits.part)
+      largest = greater(part, largest); // drops NaN
+    return largest;
+  }
+
+  // With count = kLanes, lane i of the result is the largest lane of read(first + i).
+  template <int count, class Read> static ROWSEED_INLINE Floats fold(Read read, int first) {
+    if constexpr (count == 1) {
+      return read(first);
+    } else {
+      const Floats a = fold<count / 2>(read, first), b = fold<count / 2>(read, first + count / 2);
+      return greater(shuffle<even_lanes>(a, b), shuffle<odd_lanes>(a, b));
+    }
+  }
+
+  template <Dtype dtype, bool masked> ROWSEED_INLINE Floats whole_maxima(int first) const {
+    const auto read = [&](int block) ROWSEED_LAMBDA {
+      const char *at = address(block, dtype);
+      for (int line = 0; line < kBlock * bytes_of(dtype); line += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(at) + kScanAhead + line));
+      return lane_maxima(masked ? only(allowed(block), load_block(at, dtype)) : load_block(at, dtype));
+    };
+    return fold<kLanes>(read, first);
+  }
+
+  __attribute__((noinline)) Floats edge_maxima(int first) const {
+    Floats lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i)
+      lanes[i] = first + i < blocks_ ? lane_maxima(stored(first + i)) : every<Floats>(-kInfinity);
+    return fold<kLanes>([&](int i) ROWSEED_LAMBDA { return lanes[i]; }, 0);
+  }
+
+  template <Dtype dtype> __attribute__((noinline)) void scan() {
+    Floats largest = every<Floats>(-kInfinity);
+    for (int first = 0; first < groups_ * kBlock; first += kLanes) {
+      const bool whole = first >= first_whole_ && first + kLanes <= stop_whole_;
+      Floats found = !whole     ? edge_maxima(first)
+                     : allowed_ ? whole_maxima<dtype, true>(first)
+                                : whole_maxima<dtype, false>(first);
+      found = lesser(found, every<Floats>(kLargest));
+      storage_[first / kBlock].part[first % kBlock / kLanes] = found;
+      largest = greater(found, largest);
+    }
+    top = live_logit(fold<kLanes>([&](int) ROWSEED_LAMBDA { return largest; }, 0)[0]);
+  }
+
+  const Batch &batch_;
+  const int64_t lead_; // the place of column 0 among the blocks' tokens
+  const int blocks_, groups_;
+  const Dtype dtype_;
+  const int first_whole_, stop_whole_; // the blocks that vector loads can read
+  const std::unique_ptr<Logits[]> storage_;
+  int64_t request_ = 0, position_ = 0, ahead_bytes_ = 0;
+  const char *data_ = nullptr, *allowed_ = nullptr, *ahead_ = nullptr;
+};
+
+} // namespace rowseed::cpu

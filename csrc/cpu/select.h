@@ -1,0 +1,203 @@
+// Finds where a prefix of a given count or weight ends, in a fixed number of passes and without sorting the row.
+#pragma once
+
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "measure.h"
+#include "routes.h"
+
+namespace rowseed::cpu {
+
+constexpr int kMostToSort = 512;
+
+// Largest first. The keys differ.
+inline void sort_keys(Key *keys, int64_t count) {
+  constexpr int kWidth = kLanes / 2, kMostToRank = kLanes * kLanes;
+  if (count > kMostToRank)
+    return std::sort(keys, keys + count, std::greater<>());
+  // Counting the larger keys is quadratic, but it has no branch to mispredict.
+  Key given[kMostToRank + kWidth];
+  std::fill_n(std::copy_n(keys, count, given), kWidth, 0);
+  for (int first = 0; first < count; first += kWidth) {
+    const Longs own = Array::load<Longs>(reinterpret_cast<const char *>(given + first));
+    Longs places{};
+    for (int other = 0; other < count; ++other)
+      places -= Longs(given[other] > own);
+    for (int i = 0; i < kWidth && first + i < count; ++i)
+      keys[places[i]] = given[first + i];
+  }
+}
+
+// The token of the order that is the n-th, from 1, to have this logit. 0 if there are fewer.
+inline Key nth_tie(Row &row, float logit, int64_t n) {
+  Key found = 0;
+  const Cut higher{logit, -1};
+  row.visit_blocks({logit}, [&](int block) ROWSEED_LAMBDA {
+    const Logits logits = row.load(block);
+    uint32_t ties = at_least(logits, logit) & ~higher.keeps(logits, 0);
+    if (const int count = __builtin_popcount(ties); count < n) {
+      n -= count;
+      return true;
+    }
+    for (; n > 1; --n)
+      ties &= ties - 1;
+    found = key_of(logit, uint32_t(row.first_id(block) + __builtin_ctz(ties)));
+    return false;
+  });
+  return found;
+}
+
+inline Key first_token(Row &row) { return nth_tie(row, row.top, 1); }
+
+// A logit that at least `count` tokens reach, and usually few more; or the lowest one.
+inline float floor_of(Row &row, int64_t count) {
+  if (count > row.blocks())
+    return -kLargest;
+  // The maxima of disjoint sets of blocks belong to different tokens. A few sets for each token lose little.
+  const int groups = int(std::min<int64_t>(row.groups(), count / 8 + 1));
+  Logits *sets = row.spare();
+  for (int set = 0; set < groups; ++set) {
+    Logits largest = row.maxima(set);
+    for (int group = set + groups; group < row.groups(); group += groups)
+      largest = by_part([&](int p) ROWSEED_LAMBDA { return greater(largest.part[p], row.maxima(group).part[p]); });
+    sets[set] = largest;
+    row.read_ahead(4);
+  }
+  uint32_t low = level_of(-kLargest), high = level_of(row.top);
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    int64_t reached = 0;
+    for (int set = 0; set < groups; ++set)
+      reached += __builtin_popcount(at_least(sets[set], logit_at(middle)));
+    row.read_ahead(4);
+    if (reached >= count && reached <= count + count / 8)
+      return logit_at(middle);
+    low = reached >= count ? middle : low;
+    high = reached >= count ? high : middle - 1;
+  }
+  return logit_at(low);
+}
+
+// The live tokens whose levels are in [low, high].
+struct Band {
+  uint32_t low, high;
+
+  // Calls visit(block, logits, levels less `low`, bits of the band's tokens), as visit_blocks does.
+  template <class Visit> ROWSEED_INLINE bool visit(Row &row, Visit visit) const {
+    return row.visit_blocks({logit_at(low)}, [&, low = low, width = high - low](int block) ROWSEED_LAMBDA {
+      const Logits logits = row.load(block);
+      const auto rises = by_part([&](int p) ROWSEED_LAMBDA { return level_of<Uints>(logits.part[p]) - low; });
+      const auto inside = [&](int p) ROWSEED_LAMBDA { return at_least(every<Uints>(width), rises.part[p]); };
+      return visit(block, logits, rises, bits_by_part(inside));
+    });
+  }
+
+  // Puts the tokens' keys in order and returns their number, or -1 if there are more than kMostToSort.
+  int sorted(Row &row, Key *keys) const {
+    int count = 0;
+    const bool fit =
+        visit(row, [&](int block, const Logits &, const Block<Uints> &rises, uint32_t bits) ROWSEED_LAMBDA {
+          if (count + __builtin_popcount(bits) > kMostToSort)
+            return false;
+          row.read_ahead(2);
+          for_each_bit(bits,
+                       [&](int i) ROWSEED_LAMBDA { keys[count++] = key_at(low + rises[i], row.first_id(block) + i); });
+          return true;
+        });
+    if (!fit)
+      return -1;
+    sort_keys(keys, count);
+    return count;
+  }
+
+  // sums[bin] is the count, or with a weigher the weight, of the tokens with (level - low) >> shift == bin.
+  std::vector<uint64_t> histogram(Row &row, int shift, const Weigher *weigher) const {
+    // Neighbours add to different copies, so that equal logits do not wait on one counter.
+    constexpr uint32_t kCopies = 4;
+    const size_t bins = size_t((high - low) >> shift) + 1;
+    std::vector<uint64_t> sums(bins * kCopies);
+    uint64_t *counters = sums.data();
+    const Uints copy = by_lane<Uints>([](uint32_t i) { return i % kCopies; });
+    visit(row, [&](int, const Logits &logits, const Block<Uints> &rises, uint32_t bits) ROWSEED_LAMBDA {
+      if (!bits)
+        return true;
+      const auto places = by_part([&](int p) ROWSEED_LAMBDA { return (rises.part[p] >> shift) * kCopies + copy; });
+      if (!weigher) {
+        for_each_bit(bits, [&](int i) ROWSEED_LAMBDA { ++counters[places[i]]; });
+        return true;
+      }
+      const Logits inside = only(bits, logits);
+      const auto weights = by_part([&](int p) ROWSEED_LAMBDA { return weights_of(*weigher, inside.part[p]); });
+      for_each_bit(bits, [&](unsigned i) ROWSEED_LAMBDA {
+        counters[places[i]] += weights.part[i / kLanes].half[i % 2][i % kLanes / 2];
+      });
+      return true;
+    });
+    for (size_t bin = 0; bin < bins; ++bin)
+      sums[bin] = std::accumulate(&counters[bin * kCopies], &counters[bin * kCopies] + kCopies, uint64_t(0));
+    sums.resize(bins);
+    return sums;
+  }
+};
+
+// The shortest prefix whose count, or with a weigher whose weight, reaches `budget`, which is above 0. It is known
+// to hold no logit below `floor`.
+inline Cut prefix_reaching(Row &row, uint64_t budget, float floor, const Weigher *weigher = nullptr) {
+  constexpr int kDigitBits = 11;
+  const auto measure = [&](float logit) { return weigher ? (*weigher)(logit) : 1; };
+  Band band{level_of(floor), level_of(row.top)};
+  while (true) { // each turn takes a digit off the band's width
+    Key keys[kMostToSort];
+    if (const int count = band.sorted(row, keys); count >= 0) {
+      row.routes |= kSelectBySorting;
+      uint64_t sum = 0;
+      for (int i = 0; i < count; ++i)
+        if ((sum += measure(logit_of(keys[i]))) >= budget)
+          return Cut::through(keys[i]);
+      return {floor};
+    }
+    if (band.low == band.high) {
+      row.routes |= kSelectAmongTies;
+      const float logit = logit_at(band.low);
+      const uint64_t each = measure(logit);
+      const Key last = each ? nth_tie(row, logit, (budget + each - 1) / each) : 0;
+      return last ? Cut::through(last) : Cut{floor};
+    }
+    row.routes |= kSelectByHistogram;
+    const int shift = std::max(0, 32 - __builtin_clz(band.high - band.low) - kDigitBits);
+    const std::vector<uint64_t> sums = band.histogram(row, shift, weigher);
+    uint32_t bin = uint32_t(sums.size());
+    for (; bin > 0 && sums[bin - 1] < budget; --bin)
+      budget -= sums[bin - 1];
+    if (bin == 0)
+      return {floor};
+    band.low += (bin - 1) << shift;
+    band.high = band.low + std::min(band.high - band.low, (1u << shift) - 1);
+  }
+}
+
+inline Cut prefix_of_count(Row &row, int64_t count) { return prefix_reaching(row, count, floor_of(row, count)); }
+
+// The first `count` tokens, which is at least 1, in order; or all that are live.
+inline void find_leaders(Row &row, int64_t count, std::vector<Key> &leaders) {
+  const float floor = floor_of(row, count);
+  Key keys[kMostToSort];
+  if (const int found = Band{level_of(floor), level_of(row.top)}.sorted(row, keys); found >= 0) {
+    row.routes |= kLeadersAtOnce;
+    leaders.assign(keys, keys + std::min<int64_t>(found, count));
+    return;
+  }
+  const Cut cut = prefix_reaching(row, count, floor);
+  leaders.clear();
+  row.visit_blocks(cut, [&](int block) {
+    const Logits logits = row.load(block);
+    const int64_t first_id = row.first_id(block);
+    for_each_bit(cut.keeps(logits, first_id), [&](int i) { leaders.push_back(key_of(logits[i], first_id + i)); });
+    return true;
+  });
+  sort_keys(leaders.data(), leaders.size());
+}
+
+} // namespace rowseed::cpu
