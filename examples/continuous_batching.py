@@ -1,0 +1,106 @@
+"""A continuous-batching loop. Requests join, leave and are preempted, and each gets the tokens that it would alone."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from rowseed import NO_TOKEN, SamplingBatch, SamplingParams
+
+VOCAB, END, MAX_PROMPT, MAX_OUTPUT = 512, 0, 8, 24
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    output: list[int] = field(default_factory=list)
+    failed: bool = False
+
+
+class Engine:
+    """A slot holds a request for as long as it runs. A row holds it for one step."""
+
+    def __init__(self, slots: int, rows: int, device: str) -> None:
+        # A stand-in for the model: a row's logits depend on its last token.
+        self.model = 3 * torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0)).to(device)
+        self.batch = SamplingBatch([SamplingParams(seed=0)] * slots, device)
+        self.running: dict[int, Request] = {}
+        self.waiting: deque[Request] = deque()
+        self.preemptions = 0
+        # All that `forward` reads or returns. These never move or change shape, so a CUDA graph can hold them.
+        self.inputs = torch.full((rows, 3 + MAX_PROMPT + MAX_OUTPUT), -1, device=device)
+        self.tokens = torch.empty(rows, dtype=torch.int64, device=device)
+        self.launch = self.forward
+        if device == "cuda":
+            self.forward()  # compiles the kernels
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.forward()
+            self.launch = graph.replay
+
+    def forward(self) -> None:
+        """No host sync, and no state. A padding row has the slot -1, and gets NO_TOKEN."""
+        slot, offset, last_token = self.inputs[:, :3].unbind(1)
+        prompts, outputs = self.inputs[:, 3:].split([MAX_PROMPT, MAX_OUTPUT], 1)
+        logits = self.model[last_token]
+        self.batch.apply_penalties(logits, prompts, outputs, slot, out=logits)
+        self.batch.sample(logits, offset, slot, out=self.tokens)
+
+    def preempt(self, slot: int) -> None:
+        """There is no generator to save: the request's length says where its noise goes on."""
+        self.waiting.append(self.running.pop(slot))
+        self.preemptions += 1
+
+    def step(self, scheduler: random.Random) -> None:
+        for slot in range(len(self.batch)):
+            if slot not in self.running and self.waiting:
+                self.running[slot] = self.waiting.popleft()
+                self.batch[slot] = self.running[slot].params
+        scheduled = scheduler.sample(list(self.running.items()), min(len(self.running), len(self.tokens)))
+
+        staged = torch.full(self.inputs.shape, -1)
+        for row, (slot, request) in enumerate(scheduled):
+            so_far = request.prompt + request.output
+            padding = [-1] * (MAX_PROMPT - len(request.prompt))
+            values = [slot, len(so_far), so_far[-1], *padding, *so_far]
+            staged[row, : len(values)] = torch.tensor(values)
+        self.inputs.copy_(staged)
+        self.launch()
+
+        for (slot, request), token in zip(scheduled, self.tokens.tolist(), strict=False):
+            request.failed = token == NO_TOKEN
+            if not request.failed:
+                request.output.append(token)
+            if token in (NO_TOKEN, END) or len(request.output) == MAX_OUTPUT:
+                del self.running[slot]
+            elif scheduler.random() < 0.1:  # as if the KV cache were full
+                self.preempt(slot)
+
+    def serve(self, requests: list[Request], scheduler: random.Random) -> list[list[int]]:
+        arriving = deque(requests)
+        while arriving or self.waiting or self.running:
+            if arriving and scheduler.random() < 0.3:
+                self.waiting.append(arriving.popleft())
+            self.step(scheduler)
+        return [request.output for request in requests]
+
+
+def make_requests() -> list[Request]:
+    kinds = [
+        SamplingParams(seed=1, temperature=0.8, top_k=40),
+        SamplingParams(seed=2, top_p=0.9, repetition_penalty=1.3),
+        SamplingParams(seed=3, min_p=0.05, frequency_penalty=0.5, logit_bias={END: 5.0}),
+        SamplingParams(seed=4, temperature=0),
+    ]
+    return [Request([7, 8, 9][: i + 1], params) for kind in kinds for i, params in enumerate(kind.split(3))]
+
+
+if __name__ == "__main__":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    engine = Engine(slots=6, rows=4, device=device)
+    together = engine.serve(make_requests(), random.Random(0))
+    alone = [Engine(1, 1, device).serve([request], random.Random(1))[0] for request in make_requests()]
+    print(f"{len(together)} requests, {sum(map(len, together))} tokens, {engine.preemptions} preemptions")
+    print("the same tokens as each request alone:", together == alone)
