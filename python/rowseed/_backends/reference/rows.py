@@ -12,6 +12,7 @@ from ..._values import FLOAT32_MAX
 from . import stream
 
 Chunk = tuple[slice, slice]
+MAX_UPLOAD = 1 << 16
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -36,10 +37,16 @@ class Entries:
         entry = self.own if index is None else index[requests].long()
         self.exists = (entry >= 0) & (entry < slots)
         self.entry = torch.where(self.exists, entry, 0)
+        self.rows = logits.shape[0]
+        self.table_length = self.rows if index is None else slots
 
     def read(self, column: Column, dtype: torch.dtype, by_row: bool = False) -> Tensor:
         if not isinstance(column, Tensor):
-            return torch.full_like(self.own, column, dtype=dtype)
+            if self.own.device.type != "xla":
+                return torch.full_like(self.own, column, dtype=dtype)
+            # As the table that it stands for, a scalar gives the same graph as a tensor does.
+            by_row = by_row or self.table_length > MAX_UPLOAD
+            column = stream.uploaded(column, self.rows if by_row else self.table_length, dtype, self.own.device)
         if column.dim() == 0:
             return column.to(dtype).expand(self.own.shape)
         if column.shape[0] == 0:
@@ -108,22 +115,39 @@ class Rows:
         return stream.weight(stream.gap(self.top, logits, scale))
 
     @cached_property
-    def count(self) -> Tensor:
-        """The length of the kept prefix of the order."""
+    def greedy(self) -> Tensor:
+        return self.cold | (stream.height(self.top, self.scale).abs() == stream.LIMIT)
+
+    @cached_property
+    def min_p_weight(self) -> Tensor:
+        """The least weight that min-p keeps."""
+        least = (self.min_p * 2.0**40).long()
+        lean: Tensor = stream.right(least, 20)
+        return least - lean
+
+    def top_p_threshold(self, total: Tensor) -> Tensor:
+        """Top-p keeps the first token, and each one with less weight than this before it."""
+        step: Tensor = stream.right(total, 20)
+        return step * ((self.top_p * 2.0**20).long() - 1)
+
+    def count_given(self, unseen: Tensor | int) -> Tensor:
+        """The length of the kept prefix of the order, if tokens of weight `unseen` follow those here."""
         ordered = self.logits.gather(-1, self.order)
         weights = self.weights(ordered, self.scale)
         by_top_k = (self.top_k <= 0) | (self.places < self.top_k)
-        least = (self.min_p * 2.0**40).long()
-        by_min_p = weights >= least - stream.right(least, 20)
+        by_min_p = weights >= self.min_p_weight
 
-        in_total = (by_top_k | (self.filter_order == JOINT)) & (by_min_p | (self.filter_order != MIN_P_FIRST))
-        total = (weights * in_total).sum(-1, keepdim=True)
-        threshold = stream.right(total, 20) * ((self.top_p * 2.0**20).long() - 1)
+        joint = self.filter_order == JOINT
+        in_total = (by_top_k | joint) & (by_min_p | (self.filter_order != MIN_P_FIRST))
+        threshold = self.top_p_threshold((weights * in_total).sum(-1, keepdim=True) + joint * unseen)
         by_top_p = (self.top_p >= 1) | (self.places == 0) | (weights.cumsum(-1) - weights < threshold)
 
         count = ((ordered > -math.inf) & by_top_k & by_min_p & by_top_p).sum(-1, keepdim=True)
-        greedy = self.cold | (stream.height(self.top, self.scale).abs() == stream.LIMIT)
-        return torch.where(self.has_token, torch.where(greedy, 1, count), 0)
+        return torch.where(self.has_token, torch.where(self.greedy, 1, count), 0)
+
+    @cached_property
+    def count(self) -> Tensor:
+        return self.count_given(0)
 
     @cached_property
     def kept(self) -> Tensor:

@@ -27,6 +27,11 @@ def right(value: Words, bits: Words) -> Words:
     return torch.bitwise_right_shift(value, bits) if isinstance(value, Tensor) else value >> bits
 
 
+def uploaded(value: float, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector that XLA takes as an input. It would bake a scalar into its graph, and compile again for the next."""
+    return torch.full((length,), value, dtype=dtype, device="cpu").to(device)
+
+
 def _multiply(word: Words, multiplier: int) -> tuple[Words, Words]:
     """The high and low halves of an unsigned 32 x 32-bit product."""
     product = word * (multiplier - (1 << 32))
@@ -53,6 +58,8 @@ def words(seed: Words, offset: Words, lane: int, n: Words) -> list[Words]:
 
 
 def derive_seed(seed: Words, index: Words) -> Words:
+    if device := next((v.device for v in (seed, index) if isinstance(v, Tensor) and v.device.type == "xla"), None):
+        seed, index = (v if isinstance(v, Tensor) else uploaded(v, 1, torch.int64, device)[0] for v in (seed, index))
     low, high, _, _ = words(seed, index, SEED_LANE, 0)
     signed_high = (high ^ (1 << 31)) - (1 << 31)
     return signed_high * (1 << 32) + low

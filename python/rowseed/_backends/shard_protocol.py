@@ -1,0 +1,63 @@
+"""What a backend does for one slice of the vocabulary, and the choice of that backend."""
+
+import functools
+import importlib
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._batch import Batch
+from . import choose, resolve
+
+MAX_FIRST_TOKENS = 128
+MAX_BINS = 256
+
+
+class ShardBackend(Protocol):
+    """The batch holds the columns from `first_id` on, and is not empty. Keys and cuts are those of shard_keys.py.
+
+    Other tensors are contiguous [B, T, 1], or [B, T, n] where a method says so, and int64 except `top` and `scale`.
+    Each method fills its last tensors, and never waits for the device. No cut is below KEEP_ALL or above KEEP_NONE.
+    """
+
+    def first_tokens(self, batch: Batch, scores: Tensor, keys: Tensor) -> object:
+        """The first n live tokens, listed by id, with their height plus noise; then NO_KEY in both."""
+
+    def race(self, batch: Batch, cut: Tensor | None, scores: Tensor, keys: Tensor) -> object:
+        """The winner among the tokens that `cut` keeps. With none, or with bad settings, NO_KEY in both.
+
+        Its score is its height plus its noise. If the slice on its own is a greedy row, the winner is the first token,
+        and its score is its level, plus its height unless the temperature is cold. So the best score of all slices
+        belongs to the token of the whole row, greedy or not.
+        """
+
+    def histogram(
+        self, batch: Batch, cut: Tensor, low: Tensor, shift: int, top: Tensor | None, scale: Tensor | None, sums: Tensor
+    ) -> object:
+        """Adds each token that `cut` keeps to bin `(level - low) >> shift` of n zeroed sums, if there is such a bin.
+
+        A token adds its weight under `top` and `scale`, or 1 without them.
+        """
+
+    def nth_tie(self, batch: Batch, nth: Tensor, cut: Tensor) -> object:
+        """Where `nth` is positive, moves `cut` to the nth live token of its level. That token exists."""
+
+    def min_p_cut(self, batch: Batch, top: Tensor, scale: Tensor, least: Tensor, cut: Tensor) -> object:
+        """The lowest cut that keeps no logit with a weight below `least`, which is at most 2^40."""
+
+
+@functools.cache
+def choose_for_shard(name: str, device: torch.device) -> ShardBackend:
+    whole_rows = choose(name, device)
+    resolved = resolve(name, device)
+    if resolved == "torch" or (name, resolved) == ("auto", "cuda"):
+        module = "shard_reference"
+    elif resolved == "triton":
+        module = "shard_triton"
+    elif "cpu" in resolved:
+        module = "shard_cpu"
+    else:
+        raise RuntimeError(f"backend {name!r} has no kernels for vocabulary shards: use 'triton' or 'torch'")
+    backend: ShardBackend = importlib.import_module(f"{__package__}.{module}").load(whole_rows)
+    return backend

@@ -1,0 +1,7 @@
+"""Sampling from logits whose columns are split over the ranks of a `torch.distributed` group, without gathering them."""
+
+from ._logprobs import logprobs_sharded
+from ._sampling import sample_sharded
+from ._shard import VocabShard
+
+__all__ = ["VocabShard", "logprobs_sharded", "sample_sharded"]

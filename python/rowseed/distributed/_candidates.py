@@ -1,0 +1,29 @@
+"""A small top-k: every rank sends its first k tokens, and the kept set is among them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._backends.shard_keys import KEEP_ALL, KEEP_NONE
+from ._slice import Slice
+
+
+def gather_candidates(piece: Slice) -> tuple[Tensor, Tensor, Tensor]:
+    """Their scores, their keys and which of them are kept. They are in order of id, like the columns of a row."""
+    scores, keys = piece.shard._gather(piece.first_tokens(piece.plan.candidates))
+    if piece.plan.joint or piece.plan.promise is not None or piece.shape[1] > 1:
+        rows = piece.rows(keys)
+        unseen: Tensor | int = 0
+        if piece.plan.joint:
+            live = torch.where(rows.has_token, KEEP_ALL, KEEP_NONE)
+            total = piece.shard._reduce(piece.weight(live, (rows.top, rows.scale)))
+            unseen = total - rows.weights(rows.logits, rows.scale).sum(-1, keepdim=True)
+        return scores, keys, rows.rank < rows.count_given(unseen)
+
+    # The candidates alone decide, so a backend can filter them as an ordinary batch, in far fewer steps.
+    batch = piece.with_logits(keys)
+    filtered = torch.empty_like(batch.logits)
+    _backends.choose(piece.backend_name, keys.device).filter_logits(batch, filtered[:, 0])
+    return scores, keys, filtered > -math.inf

@@ -1,0 +1,106 @@
+"""Which columns each rank holds, and the two collectives between them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _values
+from .._batch import MAX_VOCAB
+
+Bounds = tuple[int, int, int]
+
+
+class VocabShard:
+    """This rank's slice of the vocabulary: column j of its logits is token `start + j`, up to `stop`.
+
+    Making one is a collective, so every rank of `group` makes its own, once. Slices may have any size, zero included,
+    and come in any order of ranks. Columns from `vocab_size` on are padding, and are never read. Unless the slices
+    cover each token exactly once, every rank raises a ValueError.
+    """
+
+    def __init__(self, start: int, stop: int, vocab_size: int, group: "dist.ProcessGroup | None" = None) -> None:
+        rank = dist.get_rank(group)
+        if rank < 0:
+            raise ValueError("this process is not a member of group")
+        own: Bounds | Exception
+        try:
+            own = _checked(start, stop, vocab_size)
+        except (TypeError, ValueError) as error:
+            own = error  # the other ranks are waiting, and must raise too
+        everyone: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(everyone, own, group)
+
+        self._ranks_by_start = _tiling_order(everyone)
+        self._place = self._ranks_by_start.index(rank)
+        self._bounds: Bounds = everyone[rank]
+        self._group = group
+
+    @property
+    def start(self) -> int:
+        return self._bounds[0]
+
+    @property
+    def stop(self) -> int:
+        return self._bounds[1]
+
+    @property
+    def vocab_size(self) -> int:
+        return self._bounds[2]
+
+    def __repr__(self) -> str:
+        return f"VocabShard(start={self.start}, stop={self.stop}, vocab_size={self.vocab_size})"
+
+    def _gather(self, own: Tensor) -> Tensor:
+        """Every rank's tensor, joined along the last axis in order of `start`."""
+        parts = [torch.empty_like(own) for _ in self._ranks_by_start]
+        dist.all_gather(parts, own, self._group)
+        return torch.cat([parts[rank] for rank in self._ranks_by_start], -1)
+
+    def _reduce(self, own: Tensor, largest: bool = False) -> Tensor:
+        """The sum over the ranks, or the maximum."""
+        total = own.clone()
+        dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self._group)
+        return total
+
+
+VocabShard.__module__ = "rowseed.distributed"
+
+
+def _checked(start: Any, stop: Any, vocab_size: Any) -> Bounds:
+    first, end = _values.integer("start", start), _values.integer("stop", stop)
+    size = _values.integer("vocab_size", vocab_size)
+    if not 1 <= size <= MAX_VOCAB:
+        raise ValueError(f"vocab_size must be between 1 and 2**22 = {MAX_VOCAB}, got {size}")
+    if not 0 <= first <= end:
+        raise ValueError(f"a slice needs 0 <= start <= stop, got start {first} and stop {end}")
+    return first, end, size
+
+
+def _tiling_order(everyone: list[Any]) -> list[int]:
+    """The ranks in order of `start`, if their slices tile the vocabulary."""
+    for rank, bounds in enumerate(everyone):
+        if isinstance(bounds, Exception):
+            raise type(bounds)(f"on rank {rank}, {bounds}")
+    sizes = [size for _, _, size in everyone]
+    if len(set(sizes)) > 1:
+        raise ValueError(f"all ranks must give one vocab_size, got {sizes}")
+
+    def refuse(reason: str) -> ValueError:
+        slices = ", ".join(f"[{start}, {stop})" for start, stop, _ in everyone)
+        return ValueError(f"the slices do not tile a vocabulary of {sizes[0]}: {reason}. By rank, they are {slices}")
+
+    order = sorted(range(len(everyone)), key=everyone.__getitem__)
+    covered = 0
+    for start, stop, size in (everyone[rank] for rank in order):
+        if start >= min(stop, size):
+            continue
+        if start < covered:
+            raise refuse(f"two ranks hold token {start}")
+        if start > covered:
+            break
+        covered = stop
+    if covered < sizes[0]:
+        raise refuse(f"no rank holds token {covered}")
+    return order
