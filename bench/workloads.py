@@ -69,7 +69,12 @@ class Workload:
         return f"{self.kind}, {self.batch:,} x {self.vocab:,}, {self.describe()['dtype']}"
 
     def describe(self) -> dict[str, Any]:
-        return {**vars(self), "dtype": str(self.dtype).removeprefix("torch.")}
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"logits": self.kind, "batch": self.batch, "vocabulary": self.vocab, "dtype": dtype}
+
+    @property
+    def nbytes(self) -> int:
+        return self.batch * self.vocab * self.dtype.itemsize
 
     def logits(self, device: torch.device | str = "cpu") -> Tensor:
         return _float32_logits(self.kind, self.batch, self.vocab, torch.device(device)).to(self.dtype)

@@ -1,0 +1,124 @@
+"""One run of the benchmarks: its device, its effort, and where its results go."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rowseed
+
+from . import timing, workloads
+from .report import Figure, Report, Row, Table
+from .timing import READ, ColdLogits, Contender, Sampler, Timing
+from .workloads import Unavailable, Workload
+
+# These two cases also return log-probabilities. Their settings are those of TEMPERATURE.
+LOGPROB, TOP_5 = "token, log-probability", "token, log-probability, top 5"
+_TOP_N = {LOGPROB: 0, TOP_5: 5}
+
+
+class Session:
+    """A rehearsal shrinks every workload and takes one sample of each time, so that tests can run every line."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        stem: Path,
+        progress: Callable[[str], None] = lambda step: None,
+        rehearsal: bool = False,
+    ) -> None:
+        self.device, self.stem, self.progress, self.rehearsal = device, stem, progress, rehearsal
+        self.report = Report({**timing.environment(device), "rehearsal": rehearsal})
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        self.report.save(stem)
+
+    def begin(self, name: str, about: str) -> None:
+        self.report.tables.append(Table(name, about))
+
+    def add(
+        self,
+        case: dict[str, Any],
+        figures: Mapping[str, Figure | float | str],
+        times: Mapping[str, Timing] | None = None,
+        plain_read: str | None = None,
+    ) -> None:
+        cells = {name: value if isinstance(value, Figure) else Figure(value) for name, value in figures.items()}
+        if self.rehearsal and times:
+            cells = {name: dataclasses.replace(cell, met=None) for name, cell in cells.items()}
+        self.report.tables[-1].rows.append(Row(case, cells, dict(times or {}), plain_read))
+        self.report.save(self.stem)
+
+    def leave_out(self, what: str, why: object) -> None:
+        self.report.left_out[what] = str(why)
+        self.report.save(self.stem)
+
+    def sized(self, workload: Workload) -> Workload:
+        if not self.rehearsal:
+            return workload
+        return dataclasses.replace(workload, batch=min(workload.batch, 2), vocab=workload.vocab // 1000 * 2)
+
+    def subjects(self, wanted: Iterable[Workload], device: torch.device | None = None) -> Iterator["Subject"]:
+        """Each workload that can be made here, ready to be timed."""
+        for workload in map(self.sized, wanted):
+            if f"{workload.kind} logits" in self.report.left_out:
+                continue
+            self.progress(str(workload))
+            try:
+                logits = workload.logits(device or self.device)
+            except Unavailable as reason:
+                self.leave_out(f"{workload.kind} logits", reason)
+            else:
+                yield Subject(self, workload, ColdLogits(logits))
+
+    def alternate(self, samplers: Mapping[str, Sampler], seconds: float) -> dict[str, Timing]:
+        return timing.alternate(samplers, 0, 1) if self.rehearsal else timing.alternate(samplers, seconds, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A workload whose logits are on the device."""
+
+    session: Session
+    workload: Workload
+    cold: ColdLogits
+
+    def rowseed(self, setting: str, backend: str = "auto", graph: bool = False) -> Sampler:
+        return self.cold.sampler(rowseed_call(setting, self.workload.batch, self.cold.device, backend), graph)
+
+    def read(self, graph: bool = False) -> Sampler:
+        return self.cold.sampler(self.cold.fastest_read(graph)[1], graph)
+
+    def time(
+        self, setting: str, samplers: Mapping[str, Sampler], seconds: float, graph: bool = False
+    ) -> dict[str, Timing]:
+        self.session.progress(f"{self.workload}, {setting}")
+        return self.session.alternate({READ: self.read(graph), **samplers}, seconds)
+
+    def add(
+        self,
+        setting: str,
+        figures: Mapping[str, Figure | float | str],
+        times: Mapping[str, Timing],
+        graph: bool = False,
+        **case: Any,
+    ) -> None:
+        described = {**self.workload.describe(), **case, "setting": setting}
+        self.session.add(described, figures, times, self.cold.fastest_read(graph)[0])
+
+
+def ratio(times: Mapping[str, Timing], name: str, base: str = READ) -> float:
+    return times[name].median / times[base].median
+
+
+def rowseed_call(setting: str, batch: int, device: torch.device, backend: str = "auto") -> Contender:
+    """Each call draws at a new offset, as in decoding: the work depends on the noise."""
+    keywords = workloads.arguments(workloads.TEMPERATURE if setting in _TOP_N else setting, batch, device)
+    seed, first_offset = keywords.pop("seed"), keywords.pop("offset")
+    offsets = itertools.cycle([first_offset + step for step in range(61)])
+    if setting in _TOP_N:
+        keywords["top_n"] = _TOP_N[setting]
+    function: Callable[..., object] = rowseed.sample_with_logprobs if setting in _TOP_N else rowseed.sample
+    return lambda logits: function(logits, seed, next(offsets), backend=backend, **keywords)

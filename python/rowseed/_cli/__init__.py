@@ -1,0 +1,42 @@
+"""The `rowseed` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import bench, check, generate
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rowseed", description="Seeded sampling for language models: same logits, same token.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"rowseed {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in (("check", check), ("generate", generate), ("bench", bench)):
+        command = commands.add_parser(
+            name,
+            help=module.SUMMARY,
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation would stop working when a flag is added
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("rowseed: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        explained = isinstance(error, (ValueError, OSError, RuntimeError))
+        print(f"rowseed: error: {'' if explained else f'{type(error).__name__}: '}{error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,61 @@
+"""Runs the stream's known answers on each backend and device of this machine, and says why any cannot run.
+
+The exit status is 1 if a backend that runs here fails or gives a wrong answer.
+"""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+from .. import __version__, _backends, _known_answers
+from . import terminal
+
+SUMMARY = "run the known answers on each backend of this machine"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = _known_answers.load()["rows"]
+    print(f"rowseed {__version__}, torch {torch.__version__}, {len(rows)} known rows", flush=True)
+    failed = False
+    for label, backend, device in _targets():
+        if reason := _backends.why_not(backend, device):
+            verdict = f"cannot run: {reason}"
+        else:
+            with terminal.progress(f"Checking {label}") as step:
+                faults = _faults(rows, backend, device, step)
+            failed |= bool(faults)
+            simulated = backend == "triton" and device.type == "cpu"
+            verdict = "ok, in Triton's interpreter" if simulated else "ok"
+            if faults:
+                verdict = "\n    ".join([f"FAILED, {len(faults)} faults", *faults[:5]])
+        print(f"{label:<24}{verdict}", flush=True)
+    return int(failed)
+
+
+def _targets() -> list[tuple[str, str, torch.device]]:
+    cpu = torch.device("cpu")
+    gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
+    return [
+        *((f"cpu ({variant})", f"_cpu_{variant}", cpu) for variant in _backends.CPU_VARIANTS),
+        *((f"torch on {device}", "torch", device) for device in (cpu, *gpus)),
+        *((f"{name} on {gpu}", name, gpu) for gpu in gpus for name in ("triton", "cuda")),
+        *((name, name, cpu) for name in ("triton", "cuda") if not gpus),
+    ]
+
+
+def _faults(
+    rows: list[dict[str, object]], backend: str, device: torch.device, step: Callable[[str], None]
+) -> list[str]:
+    faults = []
+    for number, row in enumerate(rows, 1):
+        step(f"row {number} of {len(rows)}")
+        try:
+            faults += [f"row {number}: {fault}" for fault in _known_answers.mismatches(row, backend, device)]
+        except Exception as error:  # the other backends are still worth checking
+            return [*faults, f"row {number}: {type(error).__name__}: {error}"]
+    return faults

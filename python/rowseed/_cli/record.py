@@ -1,0 +1,87 @@
+"""The JSON that `rowseed generate --json` writes and `--replay` reads."""
+
+import dataclasses
+import json
+from typing import Any
+
+from .._params import SamplingParams
+
+_FORMAT = 1
+_KINDS = {str: "a string", int: "an integer", list: "a list", dict: "an object"}
+
+
+@dataclasses.dataclass
+class Request:
+    prompt: str
+    params: SamplingParams
+    tokens: list[int] | None = None  # the new ones
+    text: str | None = None
+
+
+@dataclasses.dataclass
+class Record:
+    model: str
+    max_new_tokens: int
+    requests: list[Request]
+    revision: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    versions: dict[str, str] | None = None
+
+    def to_json(self) -> str:
+        stored = {"format": _FORMAT, **vars(self)}
+        del stored["requests"]
+        requests = [{**vars(request), "params": json.loads(request.params.to_json())} for request in self.requests]
+        return json.dumps({**stored, "requests": requests}, indent=2)
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Record":
+        try:
+            stored = json.loads(data, object_pairs_hook=_without_repeats)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"it is not valid JSON: {error}") from None
+        if isinstance(stored, dict) and stored.get("format", _FORMAT) != _FORMAT:
+            raise ValueError(f'its "format" is {stored["format"]!r}, but this rowseed reads only format {_FORMAT}')
+        fields = _fields(
+            "the record",
+            stored,
+            required={"format": int, "model": str, "max_new_tokens": int, "requests": list},
+            optional={"revision": str, "dtype": str, "device": str, "versions": dict},
+        )
+        del fields["format"]
+        fields["requests"] = [_request(f"request {n}", entry) for n, entry in enumerate(fields["requests"], 1)]
+        if not fields["requests"]:
+            raise ValueError('"requests" is empty')
+        return cls(**fields)
+
+
+def _request(name: str, stored: Any) -> Request:
+    fields = _fields(name, stored, required={"prompt": str, "params": dict}, optional={"tokens": list, "text": str})
+    if any(type(token) is not int for token in fields.get("tokens") or ()):
+        raise ValueError(f'in {name}, "tokens" must hold integers')
+    try:
+        fields["params"] = SamplingParams.from_json(json.dumps(fields["params"]))
+    except ValueError as error:
+        raise ValueError(f"in {name}: {error}") from None
+    return Request(**fields)
+
+
+def _fields(name: str, stored: Any, required: dict[str, type], optional: dict[str, type]) -> dict[str, Any]:
+    if not isinstance(stored, dict):
+        raise ValueError(f"{name} must be a JSON object")
+    kinds = required | optional
+    for key, value in stored.items():
+        if key not in kinds:
+            raise ValueError(f'{name} has an unknown field "{key}"; the fields are {", ".join(kinds)}')
+        if type(value) is not kinds[key] and not (value is None and key in optional):
+            raise ValueError(f'in {name}, "{key}" must be {_KINDS[kinds[key]]}, got {json.dumps(value)[:60]}')
+    if missing := [key for key in required if key not in stored]:
+        raise ValueError(f'{name} has no "{missing[0]}"')
+    return dict(stored)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if len(set(names)) < len(names):
+        raise ValueError(f'it gives "{max(names, key=names.count)}" twice in one object')
+    return dict(pairs)

@@ -1,0 +1,42 @@
+"""What the commands share: progress, and the choice of a device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints text as it is, never as markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that names the current step, on stderr. A log gets the title alone."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        errors.print(f"{title} ...", soft_wrap=True)
+        yield lambda step: None
+        return
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # Drawing only when told keeps a second thread out of the benchmarks.
+    with Progress(*columns, console=errors, transient=True, auto_refresh=False, redirect_stdout=False) as display:
+        task = display.add_task(title)
+        yield lambda step: display.update(task, description=f"{title}: {step}", refresh=True)
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or a GPU where there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    names = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in names:
+        raise ValueError(f"this machine has no device {name!r}: pass --device with one of {', '.join(names)}")
+    if name == "cpu":
+        return torch.device("cpu")
+    if name != "cuda":
+        torch.cuda.set_device(name)
+    return torch.device("cuda", torch.cuda.current_device())
