@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from backends import REFERENCE, Target, assert_same
+from backends import NAMES, REFERENCE, Target, assert_same
 from cases import DTYPES, Cases
 from ranks import Ranks
 from torch.utils import _pytree
@@ -28,7 +28,7 @@ def ranks(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.fixture(scope="module", params=["torch", "cpu", "triton"])
+@pytest.fixture(scope="module", params=[name for name in NAMES if name != "cuda"])
 def backend(request):
     return Target.or_skip(request.param)
 

@@ -2,6 +2,7 @@
 #include "logprobs.h"
 #include "penalties.h"
 #include "sampling.h"
+#include "shard.h"
 
 namespace rowseed::cpu {
 
@@ -28,6 +29,12 @@ static void bind(nanobind::module_ &module) {
   binding::def(module, "logprobs", logprobs);
   binding::def(module, "logprobs_backward", logprobs_backward);
   binding::def(module, "apply_penalties", apply_penalties);
+  binding::def(module, "shard_first_tokens", shard::first_tokens);
+  binding::def(module, "shard_race", shard::race);
+  binding::def(module, "shard_weigh", shard::weigh);
+  binding::def(module, "shard_histogram", shard::histogram);
+  binding::def(module, "shard_nth_tie", shard::nth_tie);
+  binding::def(module, "shard_min_p_cut", shard::min_p_cut);
 }
 
 } // namespace rowseed::cpu

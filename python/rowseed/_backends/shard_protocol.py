@@ -11,7 +11,6 @@ from .._batch import Batch
 from . import choose, resolve
 
 MAX_FIRST_TOKENS = 128
-MAX_BINS = 256
 
 
 class ShardBackend(Protocol):
@@ -19,6 +18,7 @@ class ShardBackend(Protocol):
 
     Other tensors are contiguous [B, T, 1], or [B, T, n] where a method says so, and int64 except `top` and `scale`.
     Each method fills its last tensors, and never waits for the device. No cut is below KEEP_ALL or above KEEP_NONE.
+    A row with bad settings may be read as if it had no live token.
     """
 
     def first_tokens(self, batch: Batch, scores: Tensor, keys: Tensor) -> object:
@@ -32,12 +32,22 @@ class ShardBackend(Protocol):
         belongs to the token of the whole row, greedy or not.
         """
 
-    def histogram(
-        self, batch: Batch, cut: Tensor, low: Tensor, shift: int, top: Tensor | None, scale: Tensor | None, sums: Tensor
-    ) -> object:
-        """Adds each token that `cut` keeps to bin `(level - low) >> shift` of n zeroed sums, if there is such a bin.
+    def weigh(self, batch: Batch, cut: Tensor, top: Tensor, scale: Tensor, sums: Tensor) -> object:
+        """The weight, under `top` and `scale`, of the tokens that `cut` keeps. `sums` comes zeroed."""
 
-        A token adds its weight under `top` and `scale`, or 1 without them.
+    def histogram(
+        self,
+        batch: Batch,
+        floor: Tensor,
+        low: Tensor,
+        shift: int,
+        top: Tensor | None,
+        scale: Tensor | None,
+        sums: Tensor,
+    ) -> object:
+        """Adds each token whose level is at least `floor` to bin `(level - low) >> shift` of n zeroed sums, if any.
+
+        A token adds its weight under `top` and `scale`, or 1 without them. `floor` is the level of a cut.
         """
 
     def nth_tie(self, batch: Batch, nth: Tensor, cut: Tensor) -> object:

@@ -10,7 +10,7 @@ from .._batch import Batch
 from .protocol import Backend
 from .reference import stream
 from .reference.rows import Chunk, Rows, chunks, live_logits
-from .shard_keys import KEEP_ALL, LAST_ID, NO_KEY, key_at, level_of, logit_at
+from .shard_keys import KEEP_ALL, LAST_ID, NO_KEY, key_at, level_of, logit_at, logit_of
 from .shard_protocol import ShardBackend
 
 
@@ -49,17 +49,24 @@ def race(batch: Batch, cut: Tensor | None, scores: Tensor, keys: Tensor) -> None
         keys[chunk] = torch.where(kept, every_key, NO_KEY).gather(-1, best.indices)
 
 
+def _weights(keys: Tensor, counted: Tensor, top: Tensor, scale: Tensor) -> Tensor:
+    return stream.weight(stream.gap(top, torch.where(counted, logit_of(keys), top), scale)) * counted
+
+
+def weigh(batch: Batch, cut: Tensor, top: Tensor, scale: Tensor, sums: Tensor) -> None:
+    for chunk in chunks(batch.logits):
+        keys = _keys(batch, chunk)
+        sums[chunk] = _weights(keys, keys >= cut[chunk], top[chunk], scale[chunk]).sum(-1, keepdim=True)
+
+
 def histogram(
-    batch: Batch, cut: Tensor, low: Tensor, shift: int, top: Tensor | None, scale: Tensor | None, sums: Tensor
+    batch: Batch, floor: Tensor, low: Tensor, shift: int, top: Tensor | None, scale: Tensor | None, sums: Tensor
 ) -> None:
     for chunk in chunks(batch.logits):
         keys = _keys(batch, chunk)
         bins = ((keys >> 32) - low[chunk]) >> shift
-        counted = (keys >= cut[chunk]) & (bins >= 0) & (bins < sums.shape[-1])
-        amounts = counted.long()
-        if top is not None and scale is not None:
-            logits = torch.where(counted, logit_at(keys >> 32), top[chunk])
-            amounts *= stream.weight(stream.gap(top[chunk], logits, scale[chunk]))
+        counted = (keys >> 32 >= floor[chunk]) & (bins >= 0) & (bins < sums.shape[-1])
+        amounts = counted.long() if top is None or scale is None else _weights(keys, counted, top[chunk], scale[chunk])
         sums[chunk].scatter_add_(-1, bins * counted, amounts)
 
 

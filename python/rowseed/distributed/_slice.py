@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _arguments, _ops, _values
 from .._backends.reference.rows import Rows
 from .._backends.reference.stream import GREEDY_BELOW
-from .._backends.shard_keys import LOWEST_LEVEL, logit_of
+from .._backends.shard_keys import logit_of
 from .._backends.shard_protocol import MAX_FIRST_TOKENS, choose_for_shard
 from .._batch import JOINT, Batch, Column
 from ._shard import VocabShard
@@ -115,15 +115,19 @@ class Slice:
         self.backend.race(self.batch, None if cut is None else self.by_row(cut), entries[0], entries[1])
         return entries
 
-    def histogram(self, cut: Tensor, low: Tensor | int, shift: int, bins: int, weigher: Weigher | None) -> Tensor:
+    def histogram(self, cut: Tensor, low: Tensor, shift: int, bins: int, weigher: Weigher | None) -> Tensor:
+        """Of the tokens here that `cut` keeps. It keeps its last level whole."""
         sums = self.batch.logits.new_zeros((*self.shape, bins), dtype=torch.int64)
         top, scale = (None, None) if weigher is None else map(self.by_row, weigher)
-        self.backend.histogram(self.batch, self.by_row(cut), self.by_row(low), shift, top, scale, sums)
+        self.backend.histogram(self.batch, self.by_row(cut >> 32), self.by_row(low), shift, top, scale, sums)
         return sums
 
     def weight(self, cut: Tensor, weigher: Weigher) -> Tensor:
         """Of the tokens here that `cut` keeps."""
-        return self.histogram(cut, LOWEST_LEVEL, 32, 1, weigher)
+        sums = self.by_row(0)
+        top, scale = map(self.by_row, weigher)
+        self.backend.weigh(self.batch, self.by_row(cut), top, scale, sums)
+        return sums
 
     def nth_tie(self, nth: Tensor, cut: Tensor) -> Tensor:
         moved = self.by_row(cut).clone()

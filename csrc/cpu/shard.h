@@ -1,0 +1,118 @@
+// The kernels for one slice of a vocabulary. _backends/shard_protocol.py describes their arguments.
+#pragma once
+
+#include "sampler.h"
+
+namespace rowseed::cpu::shard {
+
+// Torch has no arithmetic on unsigned integers, so its keys and levels are these with the top bit flipped.
+constexpr Key kKeySign = Key(1) << 63;
+constexpr int64_t kLevelSign = int64_t(1) << 31;
+constexpr int64_t kNoScore = INT64_MIN;
+
+inline Cut cut_in(const Array &cuts, int64_t b, int64_t t) {
+  return cuts.data ? Cut::through(Key(cuts.integer(b, t)) ^ kKeySign) : Cut{};
+}
+
+inline void store_key(const Array &keys, Key key, int64_t b, int64_t t, int64_t place = 0) {
+  keys.store(key ^ kKeySign, b, t, place);
+}
+
+template <class Visit> uint32_t for_each_row(int threads, const Batch &batch, Visit visit) {
+  return for_each_item(threads, batch, batch.requests * batch.positions, [&](Sampler &sampler, int64_t item) {
+    visit(sampler, item / batch.positions, item % batch.positions);
+  });
+}
+
+inline int64_t score_of(const Settings &settings, Key key) {
+  const auto draw = [&](Lane lane, uint32_t i) { return word(settings.seed, settings.offset, lane, i); };
+  const uint32_t id = id_of(key), block = id / kBlock;
+  const uint64_t later = draw(kSpotLane, block) % kBlock == id % kBlock ? 0 : exponential(draw(kTokenLane, id));
+  return height(logit_of(key), settings.scale()) + noise(exponential(draw(kBlockLane, block)), later);
+}
+
+inline uint32_t first_tokens(int threads, const Batch &batch, int64_t count, const Array &scores, const Array &keys) {
+  return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
+    std::vector<Key> &leaders = sampler.leaders;
+    leaders.clear();
+    if (sampler.open(b, t))
+      find_leaders(sampler.row, count, leaders);
+    std::sort(leaders.begin(), leaders.end(), [](Key one, Key other) { return id_of(one) < id_of(other); });
+    leaders.resize(count);
+    for (int64_t place = 0; place < count; ++place) {
+      scores.store(leaders[place] ? score_of(sampler.settings, leaders[place]) : kNoScore, b, t, place);
+      store_key(keys, leaders[place], b, t, place);
+    }
+  });
+}
+
+struct Entrant {
+  int64_t score = kNoScore;
+  Key key = 0;
+};
+
+inline Entrant best_within(Row &row, const Settings &settings, Cut cut) {
+  const Key first = first_token(row);
+  if (!cut.keeps(row.top, id_of(first)))
+    return {};
+  if (settings.greedy(row.top))
+    return {level_of(row.top) - kLevelSign + (settings.cold() ? 0 : height(row.top, settings.scale())), first};
+  const Race race(row, settings, cut);
+  return {race.score(), race.winner()};
+}
+
+inline uint32_t race(int threads, const Batch &batch, const Array &cuts, const Array &scores, const Array &keys) {
+  return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
+    const Entrant best =
+        sampler.open(b, t) ? best_within(sampler.row, sampler.settings, cut_in(cuts, b, t)) : Entrant{};
+    scores.store(best.score, b, t);
+    store_key(keys, best.key, b, t);
+  });
+}
+
+inline uint32_t weigh(int threads, const Batch &batch, const Array &cuts, const Array &top, const Array &scale,
+                      const Array &sums) {
+  return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
+    const Weigher weigher{top.real(b, t), scale.real(b, t)};
+    sums.store<uint64_t>(sampler.open(b, t) ? weight_within(sampler.row, weigher, cut_in(cuts, b, t)) : 0, b, t);
+  });
+}
+
+inline uint32_t histogram(int threads, const Batch &batch, int64_t bins, const Array &floors, const Array &lows,
+                          int shift, const Array &top, const Array &scale, const Array &sums) {
+  return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
+    const int64_t low = lows.integer(b, t) + kLevelSign, floor = floors.integer(b, t) + kLevelSign;
+    const int64_t high = std::min<int64_t>(low + (bins << shift) - 1, level_of(kLargest));
+    if (std::max(low, floor) > high || !sampler.open(b, t))
+      return;
+    const Weigher weigher = top.data ? Weigher{top.real(b, t), scale.real(b, t)} : Weigher{};
+    const auto add = [&](int64_t from, int64_t to) {
+      if (from > to)
+        return;
+      int64_t bin = (from - low) >> shift;
+      const Band band{uint32_t(from), uint32_t(to)};
+      for (const uint64_t sum : band.histogram(sampler.row, shift, top.data ? &weigher : nullptr))
+        sums.store(sum, b, t, bin++);
+    };
+    // A band's bins start at its lowest level, so a bin that the floor splits is a band of its own.
+    const int64_t whole = floor <= low ? low : low + ((((floor - low - 1) >> shift) + 1) << shift);
+    add(std::max(low, floor), std::min(whole - 1, high));
+    add(whole, high);
+  });
+}
+
+inline uint32_t nth_tie(int threads, const Batch &batch, const Array &nth, const Array &cuts) {
+  return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
+    if (nth.integer(b, t) > 0 && sampler.open(b, t))
+      store_key(cuts, cpu::nth_tie(sampler.row, cut_in(cuts, b, t).logit, nth.integer(b, t)), b, t);
+  });
+}
+
+inline uint32_t min_p_cut(int threads, const Batch &batch, const Array &top, const Array &scale, const Array &least,
+                          const Array &cuts) {
+  return for_each_row(threads, batch, [&](Sampler &, int64_t b, int64_t t) {
+    store_key(cuts, Weigher{top.real(b, t), scale.real(b, t)}.cut_at(least.integer(b, t)), b, t);
+  });
+}
+
+} // namespace rowseed::cpu::shard
