@@ -1,0 +1,75 @@
+// Sums, maxima and scans of 64-bit integers. Every thread of the scope calls them, and gets the result.
+#pragma once
+
+#include "shared.h"
+
+namespace rowseed::cuda {
+
+enum Scope : uint32_t { kInBlock, kInTeam };
+
+struct Sum {
+  static ROWSEED_DEVICE uint64_t of(uint64_t a, uint64_t b) { return a + b; }
+  static ROWSEED_DEVICE uint64_t in_warp(uint64_t value) {
+    constexpr uint32_t kLimb = (1 << 22) - 1;
+    return warp_add(value & kLimb) + (uint64_t(warp_add(value >> 22 & kLimb)) << 22) +
+           (uint64_t(warp_add(uint32_t(value >> 44))) << 44);
+  }
+};
+
+struct Max {
+  static ROWSEED_DEVICE uint64_t of(uint64_t a, uint64_t b) { return greater(a, b); }
+  static ROWSEED_DEVICE uint64_t in_warp(uint64_t value) {
+    const uint32_t high = warp_max(uint32_t(value >> 32));
+    return uint64_t(high) << 32 | warp_max(value >> 32 == high ? uint32_t(value) : 0);
+  }
+};
+
+// A scope's two buffers take turns, so one barrier a collective is enough: whoever writes a buffer again has passed
+// the barrier of the collective in between, which every reader of the old values has reached.
+ROWSEED_DEVICE uint64_t *next_partials(Scope scope) {
+  const uint32_t turns = shared().turns[thread_index()] ^= 1u << scope;
+  return shared().partials[scope][turns >> scope & 1];
+}
+
+template <class Operation, Scope kScope = kInTeam> ROWSEED_STEP uint64_t reduce(uint64_t value) {
+  uint64_t *partials = next_partials(kScope);
+  value = Operation::in_warp(value);
+  if (lane_index() == 0)
+    partials[warp_index()] = value;
+  if constexpr (kScope == kInBlock) {
+    block_barrier();
+    return Operation::in_warp(lane_index() < kWarps ? partials[lane_index()] : 0);
+  }
+  team_barrier();
+  value = 0;
+  ROWSEED_UNROLL
+  for (uint32_t base = 0; base < kMaxCluster * kWarps; base += kWarp) {
+    const uint32_t rank = (base + lane_index()) / kWarps;
+    value = Operation::of(value, rank < team_size() ? read_teammate(partials[lane_index() % kWarps], rank) : 0);
+  }
+  return Operation::in_warp(value);
+}
+
+struct Scan {
+  uint64_t before, total;
+};
+
+// The sum over the block's earlier threads, and over all of them.
+ROWSEED_STEP Scan block_scan(uint64_t value) {
+  uint64_t *partials = next_partials(kInBlock);
+  const uint32_t lane = lane_index();
+  uint64_t through = value;
+  ROWSEED_UNROLL
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    const uint32_t from = (lane - distance) % kWarp;
+    const uint64_t high = shuffle(uint32_t(through >> 32), from), low = shuffle(uint32_t(through), from);
+    through += lane >= distance ? high << 32 | low : 0;
+  }
+  if (lane == kWarp - 1)
+    partials[warp_index()] = through;
+  block_barrier();
+  const uint64_t partial = lane < kWarps ? partials[lane] : 0;
+  return {Sum::in_warp(lane < warp_index() ? partial : 0) + through - value, Sum::in_warp(partial)};
+}
+
+} // namespace rowseed::cuda

@@ -1,0 +1,139 @@
+// All that the kernel asks of a GPU. The emulator in tests/emulator has its own version of this file.
+#pragma once
+
+#ifdef ROWSEED_EMULATED
+#include <emulated_device.h>
+#else
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "call.h"
+
+#define ROWSEED_DEVICE __device__ __forceinline__
+// A step with several callers. One copy keeps the kernel small, and quick to compile.
+#define ROWSEED_STEP static __device__ __noinline__
+#define ROWSEED_ROLLED _Pragma("unroll 1")
+#define ROWSEED_KERNEL(name) __global__ void __launch_bounds__(kThreads, 2) name(const __grid_constant__ Call call)
+
+namespace rowseed::cuda {
+
+constexpr int64_t kMaxGrid = INT32_MAX;
+
+ROWSEED_DEVICE uint32_t thread_index() { return threadIdx.x; }
+// A team lies along the grid's x, and a cluster's width along its y.
+ROWSEED_DEVICE uint32_t cluster_width() { return gridDim.y; }
+ROWSEED_DEVICE uint32_t width_rank() { return blockIdx.y; }
+
+ROWSEED_DEVICE char *shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+ROWSEED_DEVICE void warp_barrier() { __syncwarp(); }
+ROWSEED_DEVICE void block_barrier() { __syncthreads(); }
+// A block barrier that also counts the threads that pass true.
+ROWSEED_DEVICE uint32_t block_count(bool flag) { return __syncthreads_count(flag); }
+
+#if __CUDA_ARCH__ >= 900
+ROWSEED_DEVICE uint32_t team_size() { return __clusterDim().x; }
+ROWSEED_DEVICE uint32_t team_rank() { return __clusterRelativeBlockIdx().x; }
+ROWSEED_DEVICE uint32_t team_index() { return __clusterIdx().x; }
+
+ROWSEED_DEVICE void cluster_barrier() {
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+}
+
+// The value that a block of the cluster has at the same place in its shared memory.
+template <class T> ROWSEED_DEVICE T read_peer(const T &own, uint32_t rank) {
+  return *static_cast<const T *>(__cluster_map_shared_rank(&own, rank));
+}
+#else
+ROWSEED_DEVICE uint32_t team_size() { return 1; }
+ROWSEED_DEVICE uint32_t team_rank() { return 0; }
+ROWSEED_DEVICE uint32_t team_index() { return blockIdx.x; }
+ROWSEED_DEVICE void cluster_barrier() { __syncthreads(); }
+template <class T> ROWSEED_DEVICE T read_peer(const T &own, uint32_t) { return own; }
+#endif
+
+ROWSEED_DEVICE void team_barrier() { team_size() == 1 ? block_barrier() : cluster_barrier(); }
+
+// All 32 lanes call these together.
+ROWSEED_DEVICE uint32_t shuffle(uint32_t value, uint32_t lane) { return __shfl_sync(~0u, value, lane); }
+ROWSEED_DEVICE uint32_t ballot(bool flag) { return __ballot_sync(~0u, flag); }
+ROWSEED_DEVICE uint32_t warp_add(uint32_t value) { return __reduce_add_sync(~0u, value); }
+ROWSEED_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
+ROWSEED_DEVICE uint32_t shared_add(uint32_t &counter, uint32_t amount) { return atomicAdd(&counter, amount); }
+
+template <class T> ROWSEED_DEVICE T load_global(const char *address) {
+  return __ldg(reinterpret_cast<const T *>(address));
+}
+
+// 16 bytes, aligned.
+ROWSEED_DEVICE void load_wide(const char *address, uint32_t *words) {
+  const uint4 loaded = load_global<uint4>(address);
+  words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
+}
+
+ROWSEED_DEVICE void prefetch(const char *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+ROWSEED_DEVICE uint32_t count_bits(uint32_t bits) { return __popc(bits); }
+ROWSEED_DEVICE uint32_t lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
+
+ROWSEED_DEVICE float widen_float16(uint32_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(bits)));
+  return value;
+}
+
+// The larger of each half of two pairs of 16-bit floats. A NaN loses to any number.
+template <Dtype kDtype> ROWSEED_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+  uint32_t larger;
+  if constexpr (kDtype == kBfloat16)
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  else
+    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return larger;
+}
+
+// Within 2 units in the last place.
+ROWSEED_DEVICE float rough_exp2(float exponent) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+  return value;
+}
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+// Readies a kernel on the current device, and returns the largest cluster that it can have there.
+inline int prepare_kernel(void (*kernel)(Call), size_t shared_bytes) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shared_bytes)));
+  return attributes.ptxVersion >= 90 ? kMaxCluster : 1;
+}
+
+inline void launch(void (*kernel)(Call), const Call &call, uint32_t clusters, Shape shape, size_t shared_bytes,
+                   void *stream) {
+  cudaLaunchAttribute cluster = {};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {shape.team, shape.width, 1};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(clusters * shape.team, shape.width);
+  config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = cudaStream_t(stream);
+  config.attrs = &cluster;
+  config.numAttrs = shape.team * shape.width > 1;
+  check(cudaLaunchKernelEx(&config, kernel, call));
+}
+
+} // namespace rowseed::cuda
+#endif

@@ -1,0 +1,95 @@
+// Takes an open row to its token, its count of kept tokens and its log-probabilities.
+#pragma once
+
+#include "draw.h"
+
+namespace rowseed::cuda {
+
+ROWSEED_DEVICE bool is_writer() { return thread_index() == 0 && team_rank() == 0; }
+
+// Every block of the team has the results, and the first writes them.
+template <class T> ROWSEED_DEVICE void write(const Array &output, T value) {
+  if (is_writer() && output.data)
+    output.store(value, shared().request);
+}
+
+// It is written out later, since a draft can fail before its position.
+ROWSEED_DEVICE void keep_token(int32_t token) {
+  if (thread_index() == 0)
+    shared().token = token;
+}
+
+ROWSEED_DEVICE void pad_top(const Call &call, uint32_t done, float logprob) {
+  ROWSEED_ROLLED
+  for (uint32_t i = done + thread_index(); i < call.top_n && team_rank() == 0; i += kThreads) {
+    call.top_tokens.store(kNoToken, shared().request, i);
+    call.top_logprobs.store(logprob, shared().request, i);
+  }
+}
+
+ROWSEED_DEVICE void write_no_token(const Call &call) {
+  const float nan = bit_cast<float>(0x7FC00000u);
+  keep_token(kNoToken);
+  write(call.counts, int64_t(0));
+  write(call.logprobs, nan);
+  write(call.ranks, kNoToken);
+  pad_top(call, 0, nan);
+}
+
+// The first `top_n` tokens of those that `counted` keeps, a list at a time.
+ROWSEED_DEVICE void write_top(const Call &call, Weigher weigher, Key counted, uint64_t total) {
+  uint32_t done = 0;
+  Key previous = 0;
+  while (done < call.top_n) {
+    const uint32_t wanted = lesser(call.top_n - done, kListSize);
+    const uint32_t length = list_next(weigher, counted, wanted, done, previous);
+    ROWSEED_ROLLED
+    for (uint32_t i = thread_index(); i < length && team_rank() == 0; i += kThreads) {
+      const Key key = shared().list[i];
+      call.top_tokens.store(int64_t(id_of(key)), shared().request, done + i);
+      call.top_logprobs.store(weigher.logprob(logit_of(key), total), shared().request, done + i);
+    }
+    done += length;
+    if (length < wanted)
+      break;
+    previous = shared().list[length - 1];
+  }
+  pad_top(call, done, -kInfinity);
+}
+
+ROWSEED_DEVICE void finish_row(const Call &call, Key summit) {
+  const Settings &settings = shared().settings;
+  const bool scored = call.logprobs.data, filtered = scored && call.mode == kFiltered;
+  const Weigher weigher = {logit_of(summit), settings.scale(call.mode)};
+  // This sum comes first because top-p can use it.
+  uint64_t total = scored && !filtered ? weigh_tokens(weigher, kEveryLiveToken) : 0;
+  const Drawn drawn = draw(summit, {call.tokens.data != nullptr, call.counts.data || filtered, //
+                                    weigher.scale == settings.scale() ? total : 0});
+  keep_token(drawn.token);
+  if (call.counts.data)
+    write(call.counts, int64_t(count_tokens(drawn.cut)));
+  if (!scored)
+    return;
+  if (filtered)
+    total = weigh_tokens(weigher, drawn.cut);
+  const float logit = read_logit(drawn.token);
+  write(call.logprobs, weigher.logprob(logit, total));
+  write(call.ranks, int64_t(count_tokens(key_of(logit, drawn.token))));
+  write_top(call, weigher, filtered ? drawn.cut : kEveryLiveToken, total);
+}
+
+ROWSEED_DEVICE void run_row(const Call &call) {
+  const Settings &settings = shared().settings;
+  Key summit = 0;
+  if (settings.valid()) {
+    if (call.tokens.data && !settings.cold() && !has_short_top_k(settings))
+      bound_noise();
+    summit = survey();
+  }
+  if (summit >= kEveryLiveToken)
+    finish_row(call, summit);
+  else
+    write_no_token(call);
+}
+
+} // namespace rowseed::cuda

@@ -1,0 +1,184 @@
+// Finds where a prefix of the order ends, by narrowing a range of keys with histograms.
+#pragma once
+
+#include "list.h"
+
+namespace rowseed::cuda {
+
+struct Range {
+  Key low, high;
+
+  ROWSEED_DEVICE Range within(Range other) const { return {greater(low, other.low), lesser(high, other.high)}; }
+};
+
+// Splits a range into bins, the earliest tokens first. A float's leading bits separate a model's logits poorly, so
+// the first split is even in the logit: 16 bins to a unit, and the last bin for all below. Later ones are even in the
+// key.
+struct Bins {
+  static constexpr float kPerUnit = 16;
+  Key high;
+  uint32_t shift;
+  float top_step;
+  bool by_logit;
+
+  ROWSEED_DEVICE Bins(Range range, bool first) : high(range.high) {
+    shift = greater(64 - leading_zeros((range.high - range.low) / kBins * 2 + 1), 1) - 1;
+    top_step = floorf(logit_of(range.high) * kPerUnit);
+    by_logit = first && fabsf(top_step) < 0x1p23f; // so that every step is an exact float
+  }
+
+  ROWSEED_DEVICE uint32_t of(Key key, float logit) const {
+    return by_logit ? uint32_t(fminf(top_step - floorf(logit * kPerUnit), kBins - 1)) : uint32_t((high - key) >> shift);
+  }
+
+  ROWSEED_DEVICE Range range(uint32_t bin) const {
+    if (by_logit) {
+      const auto start = [&](float step) { return key_of(step * (1 / kPerUnit), kLastId); };
+      return {bin == kBins - 1 ? 0 : start(top_step - float(bin)), start(top_step - float(bin) + 1) - 1};
+    }
+    const Key last = high - (Key(bin) << shift);
+    return {last - lesser(last, (Key(1) << shift) - 1), last};
+  }
+};
+
+// A thread's additions to the histogram.
+struct Tally {
+  uint32_t bin = 0;
+  uint64_t pending = 0; // the weight of a run of tokens in one bin, so that ties do not queue at one address
+  float least = kInfinity, most = -kInfinity;
+
+  // Two words, since a 64-bit atomic in shared memory is a compare-and-swap loop.
+  ROWSEED_DEVICE void flush() {
+    if (pending == 0)
+      return;
+    const uint32_t low = uint32_t(pending), old = shared_add(shared().bin_low_words[bin], low);
+    if (const uint32_t high = uint32_t(pending >> 32) + (old + low < old))
+      shared_add(shared().bin_high_words[bin], high);
+    pending = 0;
+  }
+
+  ROWSEED_DEVICE void add(const Prefix &prefix, uint32_t to_bin, float logit) {
+    least = fminf(least, logit), most = fmaxf(most, logit);
+    shared_add(shared().bin_counts[to_bin], 1);
+    if (prefix.by_weight) {
+      if (to_bin != bin)
+        flush();
+      bin = to_bin;
+      pending += prefix.weigher(logit);
+    }
+  }
+};
+
+// The bin of the team's histogram in which `budget` runs out, or one with a count of 0 if it never does.
+ROWSEED_STEP Crossing find_crossing(uint64_t budget, bool by_weight) {
+  Shared &block = shared();
+  const uint32_t bin = thread_index();
+  team_barrier();
+  uint32_t count = 0;
+  ROWSEED_UNROLL
+  for (uint32_t rank = 0; rank < kMaxCluster; ++rank)
+    count += rank < team_size() ? read_teammate(block.bin_counts[bin], rank) : 0;
+  uint64_t amount = by_weight ? 0 : count;
+  ROWSEED_ROLLED
+  for (uint32_t rank = 0; by_weight && rank < team_size(); ++rank)
+    amount +=
+        uint64_t(read_teammate(block.bin_high_words[bin], rank)) << 32 | read_teammate(block.bin_low_words[bin], rank);
+
+  const Scan scan = block_scan(amount);
+  if (scan.before < budget && budget <= scan.before + amount)
+    block.crossing = {scan.before, bin, count};
+  team_barrier();
+  return scan.total < budget ? Crossing{} : block.crossing;
+}
+
+struct Narrowed {
+  Range range;
+  uint64_t budget; // what is left at the start of the range; 0 if the prefix goes on past the range's end
+};
+
+// Narrows the keys from `floor` up to a range that holds the prefix's last token among at most `few`. With kMaxima
+// only the groups' maxima take part, and no logit is read.
+template <bool kMaxima> ROWSEED_STEP Narrowed narrow(Prefix prefix, Key floor, uint32_t few) {
+  Shared &block = shared();
+  Range range = {floor, key_of(prefix.weigher.top, 0)};
+  // Each pass after the first takes at least 8 bits off the range, and no two tokens share a key.
+  constexpr uint32_t kMaxPasses = 1 + 64 / 8;
+  ROWSEED_ROLLED
+  for (uint32_t pass = 0; pass < kMaxPasses; ++pass) {
+    block.bin_counts[thread_index()] = block.bin_low_words[thread_index()] = block.bin_high_words[thread_index()] = 0;
+    block_barrier();
+    const Bins bins(range, pass == 0);
+    Tally tally;
+    const auto add = [&](Key key, float logit) { tally.add(prefix, bins.of(key, logit), logit); };
+    if constexpr (kMaxima) {
+      ROWSEED_ROLLED
+      for (uint32_t group = thread_index(); group < block.slice.groups; group += kThreads)
+        if (const Key key = block.slice.sure_key(group); key >= range.low && key <= range.high)
+          add(key, logit_of(key));
+    } else {
+      visit_keys(range.low, range.high, add);
+    }
+    tally.flush();
+
+    const Crossing crossing = find_crossing(prefix.budget, prefix.by_weight);
+    if (crossing.count == 0)
+      return {range, 0};
+    prefix.budget -= crossing.before;
+    range = range.within(bins.range(crossing.bin));
+    if (crossing.count <= few)
+      break;
+    note(kMaxima ? kRefinedBound : kRefinedSelect);
+    // Skipping the keys that no token has takes a row of ties straight to its ids.
+    const Key lowest = ~reduce<Max>(~key_of(tally.least, block.source.vocab + kGroup));
+    range = range.within({lowest, reduce<Max>(key_of(tally.most, 0))});
+  }
+  return {range, prefix.budget};
+}
+
+// A cut that keeps at least the prefix, as far as `floor` keeps it. The maxima are some of the tokens, so the budget
+// lasts no longer among all tokens than among them.
+ROWSEED_DEVICE Key loose_cut(Prefix prefix, Key floor) {
+  if (!prefix.by_weight && prefix.budget * kGroup >= shared().source.vocab + kGroup)
+    return floor;
+  return narrow<true>(prefix, floor, 64 + (prefix.by_weight ? 0 : uint32_t(prefix.budget) / 4)).range.low;
+}
+
+// The cut that keeps the tokens that both the prefix and `floor` keep.
+ROWSEED_STEP Key exact_cut(Prefix prefix, Key floor) {
+  note(prefix.by_weight ? kSelectByWeight : kSelectByCount);
+  const Narrowed last = narrow<false>(prefix, loose_cut(prefix, floor), kListSize);
+  if (last.budget == 0)
+    return last.range.low;
+  const uint32_t length = gather(last.range.low, last.range.high);
+  return shared().list[(prefix.by_weight ? count_within(prefix.weigher, last.budget, length) : last.budget) - 1];
+}
+
+// Makes the list the next `wanted` tokens of those that `floor` keeps, after the first `done`, the last of which has
+// the key `previous`. Returns how many there are.
+ROWSEED_STEP uint32_t list_next(Weigher weigher, Key floor, uint32_t wanted, uint32_t done = 0, Key previous = 0) {
+  const Prefix prefix = {weigher, done + wanted, false};
+  const Key high = previous - 1;
+  if (done == 0) {
+    if (const uint32_t length = gather(loose_cut(prefix, floor), high); length <= kListSize)
+      return lesser(length, wanted);
+  }
+  note(done ? kLaterPage : kListOverflow);
+  return gather(exact_cut(prefix, floor), high);
+}
+
+// `Weigher::cut_at`, with a probe for each thread: four rounds for its 32.
+ROWSEED_DEVICE Key weight_cut(Weigher weigher, uint64_t least) {
+  if (least == 0)
+    return kEveryLiveToken;
+  uint32_t low = level_of(-kLargest), span = level_of(weigher.top) - low;
+  while (span) {
+    const uint32_t step = span / kThreads + 1, probe = thread_index() * step;
+    const uint32_t too_light = block_count(probe < span && weigher(logit_at(low + probe)) < least);
+    const uint32_t skipped = too_light ? (too_light - 1) * step + 1 : 0;
+    low += skipped;
+    span = lesser(span, too_light * step) - skipped;
+  }
+  return key_of(logit_at(low), kLastId);
+}
+
+} // namespace rowseed::cuda

@@ -1,0 +1,97 @@
+// A block's shared memory. A block writes only its own, and reads its peers' between barriers.
+#pragma once
+
+#include "device.h"
+
+namespace rowseed::cuda {
+
+constexpr uint32_t kBins = kThreads;
+constexpr uint32_t kListSize = 2048;
+constexpr uint32_t kQueueSize = 256;
+
+// The ways that a row can take, one bit each, in the order of ROUTES in _backends/cuda.py.
+enum Route : uint32_t {
+  kWideRead,
+  kMaskedRead,
+  kGeneralRead,
+  kGreedy,
+  kShortList,
+  kLongSort,
+  kListOverflow,
+  kRefinedBound,
+  kSelectByCount,
+  kSelectByWeight,
+  kRefinedSelect,
+  kRace,
+  kPassedOnRank,
+  kPassedOnMaxima,
+  kPassedOnTotal,
+  kRetried,
+  kInsideMargin,
+  kOutOfTries,
+  kLaterPage,
+  kLaterWave
+};
+
+// Where a row's logits are.
+struct Source {
+  const char *logits, *allowed;
+  int64_t logit_stride, allowed_stride;
+  Dtype dtype;
+  uint32_t vocab;
+  bool wide; // dense and aligned to 16 bytes
+};
+
+// The groups that this block owns, and their summaries.
+struct Slice {
+  uint32_t first, groups;
+  float *maxima;
+  uint8_t *noise_bounds;
+
+  ROWSEED_DEVICE uint32_t first_id(uint32_t group) const { return (first + group) * kGroup; }
+  // The key of the group's first token in the order is between these two.
+  ROWSEED_DEVICE Key best_key(uint32_t group) const { return key_of(maxima[group], first_id(group)); }
+  ROWSEED_DEVICE Key sure_key(uint32_t group) const { return best_key(group) - (kGroup - 1); }
+};
+
+struct Crossing {
+  uint64_t before;
+  uint32_t bin, count;
+};
+
+struct alignas(16) Shared {
+  int64_t request;
+  Source source;
+  Slice slice;
+  Settings settings;
+  uint32_t routes;
+  int32_t token;
+  bool draft_holds;
+
+  uint64_t partials[2][2][kWarps]; // by scope and turn
+  uint8_t turns[kThreads];
+  uint8_t queues[kWarps][kQueueSize];
+
+  uint32_t bin_counts[kBins], bin_low_words[kBins], bin_high_words[kBins];
+  Crossing crossing;
+
+  uint32_t found_count;
+  Key found[kListSize]; // this block's part of the list
+  Key list[kListSize];  // the whole team's, in the stream's order
+};
+static_assert(sizeof(Shared) + kMaxSharedSummaryBytes <= 99 << 10);
+
+ROWSEED_DEVICE Shared &shared() { return *reinterpret_cast<Shared *>(shared_memory()); }
+ROWSEED_DEVICE uint32_t lane_index() { return thread_index() % kWarp; }
+ROWSEED_DEVICE uint32_t warp_index() { return thread_index() / kWarp; }
+
+template <class T> ROWSEED_DEVICE T read_teammate(const T &own, uint32_t rank) {
+  return team_size() == 1 ? own : read_peer(own, rank);
+}
+
+ROWSEED_DEVICE void note(Route route) {
+  if (thread_index() == 0)
+    shared().routes |= 1u << route;
+}
+
+} // namespace rowseed::cuda

@@ -1,0 +1,137 @@
+// The one full read of a row, which leaves the largest logit of each group.
+#pragma once
+
+#include "collectives.h"
+#include "visit.h"
+
+namespace rowseed::cuda {
+
+// The first group with the largest maximum among those that a thread has recorded, in rising order.
+struct Leader {
+  float logit = -kInfinity;
+  uint32_t group = 0;
+
+  ROWSEED_DEVICE void record(float *maxima, uint32_t at, float maximum) {
+    maxima[at] = maximum;
+    if (maximum > logit)
+      logit = maximum, group = at;
+  }
+};
+
+ROWSEED_DEVICE float exchange(float value, uint32_t distance) {
+  return bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane_index() ^ distance));
+}
+
+// The lower lane of a pair gets the larger `a` of the two, and the upper lane the larger `b`.
+ROWSEED_DEVICE float fold(float a, float b, uint32_t distance) {
+  const bool upper = lane_index() & distance;
+  return fmaxf(upper ? b : a, exchange(upper ? a : b, distance));
+}
+
+template <Dtype kDtype> ROWSEED_DEVICE float largest_of(const uint32_t (&words)[4]) {
+  if constexpr (kDtype == kFloat32) {
+    return fmaxf(fmaxf(bit_cast<float>(words[0]), bit_cast<float>(words[1])),
+                 fmaxf(bit_cast<float>(words[2]), bit_cast<float>(words[3])));
+  } else {
+    const uint32_t pair =
+        larger_halves<kDtype>(larger_halves<kDtype>(words[0], words[1]), larger_halves<kDtype>(words[2], words[3]));
+    return fmaxf(low_half(kDtype, pair), high_half(kDtype, pair));
+  }
+}
+
+// Sets every bit of the tokens that `allowed` clears, which makes them NaN.
+template <Dtype kDtype> ROWSEED_DEVICE void forbid(uint32_t (&words)[4], uint32_t allowed) {
+  ROWSEED_UNROLL
+  for (uint32_t j = 0; j < 4; ++j) {
+    if constexpr (kDtype == kFloat32)
+      words[j] |= allowed >> j & 1 ? 0 : ~0u;
+    else
+      words[j] |= (allowed >> 2 * j & 1 ? 0 : 0xFFFF) | (allowed >> 2 * j & 2 ? 0 : 0xFFFF0000);
+  }
+}
+
+// The read loop, over the first `groups` of the slice, which are whole. Each thread has four coalesced loads in
+// flight. They are of four different groups, and three shuffles leave each of four lanes with one group's maximum.
+template <Dtype kDtype, bool kMasked> ROWSEED_DEVICE void read_wide(uint32_t groups, Leader &leader) {
+  constexpr uint32_t kLoads = 4, kGroupBytes = kGroup * (kDtype == kFloat32 ? 4 : 2);
+  constexpr uint32_t kLanes = kGroupBytes / 16, kGroupsPerLoad = kThreads / kLanes;
+  const Slice slice = shared().slice;
+  const Source source = shared().source;
+  const uint32_t own = thread_index() / kLanes, part = thread_index() % kLanes;
+  const char *address = source.logits + slice.first * kGroupBytes + thread_index() * 16;
+  const char *mask_address = kMasked ? source.allowed + (slice.first + own) * source.allowed_stride : nullptr;
+
+  ROWSEED_ROLLED
+  for (uint32_t base = 0; base < groups; base += kLoads * kGroupsPerLoad) {
+    uint32_t words[kLoads][4] = {}, masks[kLoads] = {};
+    ROWSEED_UNROLL
+    for (uint32_t load = 0; load < kLoads; ++load) {
+      if (base + own + load * kGroupsPerLoad < groups) {
+        load_wide(address, words[load]);
+        if constexpr (kMasked)
+          masks[load] = load_global<uint32_t>(mask_address);
+      }
+      address += kThreads * 16;
+      if constexpr (kMasked)
+        mask_address += kGroupsPerLoad * source.allowed_stride;
+    }
+    if constexpr (kMasked) {
+      ROWSEED_UNROLL
+      for (uint32_t load = 0; load < kLoads; ++load)
+        forbid<kDtype>(words[load], masks[load] >> part * (kGroup / kLanes));
+    }
+    const float first_two = fold(largest_of<kDtype>(words[0]), largest_of<kDtype>(words[1]), 1);
+    const float last_two = fold(largest_of<kDtype>(words[2]), largest_of<kDtype>(words[3]), 1);
+    float maximum = fold(first_two, last_two, 2);
+    if constexpr (kLanes > kLoads)
+      maximum = fmaxf(maximum, exchange(maximum, 4));
+    if (const uint32_t group = base + own + part * kGroupsPerLoad; part < kLoads && group < groups)
+      leader.record(slice.maxima, group, live_logit(maximum));
+  }
+}
+
+template <bool kMasked> ROWSEED_DEVICE void read_wide(Dtype dtype, uint32_t groups, Leader &leader) {
+  note(kMasked ? kMaskedRead : kWideRead);
+  if (dtype == kBfloat16)
+    read_wide<kBfloat16, kMasked>(groups, leader);
+  else if (dtype == kFloat16)
+    read_wide<kFloat16, kMasked>(groups, leader);
+  else
+    read_wide<kFloat32, kMasked>(groups, leader);
+}
+
+// Returns a key made of the row's largest logit, which is -inf if none is live, and the first id of the first group
+// that has it.
+ROWSEED_STEP Key survey() {
+  const Source &source = shared().source;
+  const Slice &slice = shared().slice;
+  Leader leader;
+  uint32_t done = 0;
+  if (source.wide && slice.groups) {
+    done = lesser(slice.groups, source.vocab / kGroup - slice.first);
+    source.allowed ? read_wide<true>(source.dtype, done, leader) : read_wide<false>(source.dtype, done, leader);
+  }
+  if (done < slice.groups) {
+    note(kGeneralRead);
+    visit(
+        kEveryLiveToken, [&](uint32_t group) { return group >= done; },
+        [&](const Chunk &chunk) {
+          float maximum = chunk.logits[0];
+          ROWSEED_UNROLL
+          for (uint32_t j = 1; j < kChunk; ++j)
+            maximum = fmaxf(maximum, chunk.logits[j]);
+          maximum = fmaxf(maximum, exchange(maximum, 1));
+          maximum = fmaxf(maximum, exchange(maximum, 2));
+          if (chunk.id != Chunk::kIdle && chunk.id % kGroup == 0)
+            leader.record(slice.maxima, chunk.id / kGroup - slice.first, maximum);
+        });
+  }
+  return reduce<Max>(key_of(leader.logit, slice.first_id(leader.group)));
+}
+
+// The first token of the order, from what `survey` returned.
+ROWSEED_DEVICE uint32_t first_token(Key summit) {
+  return id_of(summit) + lowest_bit(ballot(read_logit(id_of(summit) + lane_index()) == logit_of(summit)));
+}
+
+} // namespace rowseed::cuda
