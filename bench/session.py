@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +20,7 @@ from .workloads import Unavailable, Workload
 # These two cases also return log-probabilities. Their settings are those of TEMPERATURE.
 LOGPROB, TOP_5 = "token, log-probability", "token, log-probability, top 5"
 _TOP_N = {LOGPROB: 0, TOP_5: 5}
+_Item = TypeVar("_Item")
 
 
 class Session:
@@ -32,6 +35,8 @@ class Session:
     ) -> None:
         self.device, self.stem, self.progress, self.rehearsal = device, stem, progress, rehearsal
         self.report = Report({**timing.environment(device), "rehearsal": rehearsal})
+        self.one_sample = rehearsal
+        self.deadline = math.inf  # by time.monotonic; no workload is begun after it
         stem.parent.mkdir(parents=True, exist_ok=True)
         self.report.save(stem)
 
@@ -60,9 +65,16 @@ class Session:
             return workload
         return dataclasses.replace(workload, batch=min(workload.batch, 2), vocab=workload.vocab // 1000 * 2)
 
+    def few(self, items: Sequence[_Item]) -> Sequence[_Item]:
+        """All of them, but in a rehearsal, the first alone: simulated GPU code takes up to a second a call."""
+        return items[:1] if self.rehearsal else items
+
     def subjects(self, wanted: Iterable[Workload], device: torch.device | None = None) -> Iterator["Subject"]:
         """Each workload that can be made here, ready to be timed."""
         for workload in map(self.sized, wanted):
+            if time.monotonic() > self.deadline:
+                self.leave_out(f"{self.report.tables[-1].name}, from {workload} on", "its time ran out")
+                return
             if f"{workload.kind} logits" in self.report.left_out:
                 continue
             self.progress(str(workload))
@@ -74,7 +86,7 @@ class Session:
                 yield Subject(self, workload, ColdLogits(logits))
 
     def alternate(self, samplers: Mapping[str, Sampler], seconds: float) -> dict[str, Timing]:
-        return timing.alternate(samplers, 0, 1) if self.rehearsal else timing.alternate(samplers, seconds, 3)
+        return timing.alternate(samplers, 0, 1) if self.one_sample else timing.alternate(samplers, seconds, 3)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Timing:
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Timing":
-        median, p10, p90 = (np.percentile(seconds, [50, 10, 90]) * 1e6).tolist()
+        median, p10, p90 = (np.percentile(seconds, [50, 10, 90]) * 1e6).round(3).tolist()
         return cls(median, p10, p90, len(seconds))
 
 
@@ -86,8 +86,10 @@ class ColdLogits:
         return next(self._copies)
 
     def sampler(self, contender: Contender, graph: bool = False) -> Sampler:
-        """Times eager calls, or with `graph`, replays of a CUDA graph."""
-        return self._replayed(contender) if graph else clocked(lambda: contender(self.next()), self.device)
+        """Times eager calls, or with `graph` and a GPU, replays of a CUDA graph."""
+        if graph and self.device.type == "cuda":
+            return self._replayed(contender)
+        return clocked(lambda: contender(self.next()), self.device)
 
     def fastest_read(self, graph: bool = False) -> tuple[str, Contender]:
         """The name and the function of the fastest way to look at every logit once."""

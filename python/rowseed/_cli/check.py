@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 import torch
 
-from .. import __version__, _backends, _known_answers
-from . import terminal
+from .. import __version__, _backends, _known_answers, _terminal
+from .._batch import MAX_VOCAB
 
 SUMMARY = "run the known answers on each backend of this machine"
+_INTERPRETED_VOCAB = 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
         if reason := _backends.why_not(backend, device):
             verdict = f"cannot run: {reason}"
         else:
-            with terminal.progress(f"Checking {label}") as step:
-                faults = _faults(rows, backend, device, step)
+            interpreted = backend == "triton" and device.type == "cpu"
+            with _terminal.progress(f"Checking {label}") as step:
+                faults = _faults(rows, _INTERPRETED_VOCAB if interpreted else MAX_VOCAB, backend, device, step)
             failed |= bool(faults)
-            simulated = backend == "triton" and device.type == "cpu"
-            verdict = "ok, in Triton's interpreter" if simulated else "ok"
+            verdict = "ok on the short rows, in Triton's interpreter" if interpreted else "ok"
             if faults:
                 verdict = "\n    ".join([f"FAILED, {len(faults)} faults", *faults[:5]])
         print(f"{label:<24}{verdict}", flush=True)
@@ -42,17 +43,19 @@ def _targets() -> list[tuple[str, str, torch.device]]:
     gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
     return [
         *((f"cpu ({variant})", f"_cpu_{variant}", cpu) for variant in _backends.CPU_VARIANTS),
-        *((f"torch on {device}", "torch", device) for device in (cpu, *gpus)),
         *((f"{name} on {gpu}", name, gpu) for gpu in gpus for name in ("triton", "cuda")),
         *((name, name, cpu) for name in ("triton", "cuda") if not gpus),
+        *((f"torch on {device}", "torch", device) for device in (*gpus, cpu)),  # last, since it is the slowest
     ]
 
 
 def _faults(
-    rows: list[dict[str, object]], backend: str, device: torch.device, step: Callable[[str], None]
+    rows: list[dict[str, object]], max_vocab: int, backend: str, device: torch.device, step: Callable[[str], None]
 ) -> list[str]:
     faults = []
     for number, row in enumerate(rows, 1):
+        if _known_answers.vocab_size(row) > max_vocab:
+            continue
         step(f"row {number} of {len(rows)}")
         try:
             faults += [f"row {number}: {fault}" for fault in _known_answers.mismatches(row, backend, device)]

@@ -10,8 +10,8 @@ import re
 import sys
 from pathlib import Path
 
+from .. import _terminal
 from .._params import SamplingParams
-from . import terminal
 from .record import Record, Request
 
 SUMMARY = "continue prompts with a language model, or replay a run"
@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
     record = _from_flags(arguments) if arguments.replay is None else _from_file(arguments)
     if record.max_new_tokens < 1:
         raise ValueError(f"max-new-tokens must be at least 1, got {record.max_new_tokens}")
-    device = terminal.choose_device(arguments.device or record.device)
+    device = _terminal.choose_device(arguments.device or record.device)
     recorded = [request.tokens for request in record.requests]
 
-    with terminal.progress("Loading the model"):
+    with _terminal.progress("Loading the model"):
         try:
             from .model import Model
         except ModuleNotFoundError as error:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         model = Model(record, device)
     prompts = [model.encode(number, request.prompt) for number, request in enumerate(record.requests, 1)]
     for number, (request, prompt) in enumerate(zip(record.requests, prompts, strict=True), 1):
-        with terminal.progress(f"Prompt {number} of {len(prompts)}, seed {request.params.seed}") as step:
+        with _terminal.progress(f"Prompt {number} of {len(prompts)}, seed {request.params.seed}") as step:
             request.tokens, request.text = model.continuation(prompt, request.params, step)
         if not arguments.json:
             _print_text(request, first=number == 1)

@@ -1,4 +1,4 @@
-"""What the commands share: progress, and the choice of a device."""
+"""What the commands and the benchmarks share: progress, and the choice of a device."""
 
 import contextlib
 from collections.abc import Callable, Iterator
