@@ -15,10 +15,11 @@ WORLD = 3
 # The pair leaves out rank 1, so that its ranks differ from the world's.
 MEMBERS = {1: [1], 2: [0, 2], 3: [0, 1, 2]}
 TIMEOUT = 120
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def _serve(rank, meeting_file, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     limit = timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", meeting_file.as_uri(), limit, world_size=WORLD, rank=rank)
