@@ -1,0 +1,108 @@
+"""Passes by one program over a prefix of its row's order. They reread only the blocks that reach into the prefix.
+
+The program's threads hand each other values through the row's room. So each write there has a barrier before it, for
+those that still read the old values, and one after it.
+"""
+
+import triton
+import triton.language as tl
+
+from .order import INFINITY, KEEP_NONE, NO_KEY, key_of
+from .room import Room
+from .row import Row, load_blocks
+from .stream import Pair, Weigher, weight
+
+
+@triton.jit
+def load_maxima(row: Row, room: Room, blocks: tl.tensor) -> Pair:
+    """Each block's largest logit, and a key that is 0 to 31 above that of its first token in the order."""
+    maxima = tl.load(room.maxima + blocks, blocks < row.blocks, -INFINITY)
+    return maxima, key_of(maxima, blocks * 32)
+
+
+@triton.jit
+def group_bests(row: Row, room: Room, SIZES: tl.constexpr) -> tl.tensor:
+    """The best block key in each of `few / 2` groups. Neighbours go to different groups, as likely tokens cluster."""
+    GROUPS: tl.constexpr = SIZES.few // 2
+    bests = tl.full((GROUPS,), NO_KEY, tl.int64)
+    start = 0
+    while start < row.blocks:
+        blocks = start + tl.arange(0, SIZES.span // GROUPS)[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+        bests = tl.maximum(bests, tl.max(load_maxima(row, room, blocks)[1], 0))
+        start += SIZES.span
+    return bests
+
+
+@triton.jit
+def list_blocks(row: Row, room: Room, cut: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Lists the blocks that reach the cut, and counts them. If they do not fit, all of the row's count as listed."""
+    capacity = row.blocks >> 2
+    count = 0
+    start = 0
+    tl.debug_barrier()
+    while (start < row.blocks) & (count <= capacity):
+        blocks = start + tl.arange(0, SIZES.span)
+        reach = load_maxima(row, room, blocks)[1] >= cut
+        ends = count + tl.cumsum(reach.to(tl.int32), 0)
+        tl.store(room.listed + (ends - 1), blocks, reach & (ends <= capacity))
+        count = tl.max(ends)
+        start += SIZES.span
+    tl.debug_barrier()
+    return tl.where(count <= capacity, count, row.blocks)
+
+
+@triton.jit
+def load_listed(row: Row, room: Room, listed: tl.tensor, start: tl.tensor, SIZES: tl.constexpr) -> Pair:
+    """The logits and keys of `visit` listed blocks."""
+    turns = start + tl.arange(0, SIZES.visit)
+    blocks = tl.load(room.listed + turns, (turns < listed) & (listed < row.blocks), row.blocks)
+    return load_blocks(row, tl.where(listed < row.blocks, blocks, turns))
+
+
+@triton.jit
+def measure(row: Row, room: Room, weigher: Weigher, cut: tl.tensor, SIZES: tl.constexpr) -> Pair:
+    """The number and the weight of the tokens that the cut keeps."""
+    listed = list_blocks(row, room, cut, SIZES)
+    counts = tl.full((SIZES.visit,), 0, tl.int32)
+    weights = tl.full((SIZES.visit,), 0, tl.int64)
+    start = 0
+    while start < listed:
+        logits, keys = load_listed(row, room, listed, start, SIZES)
+        kept = keys >= cut
+        counts += tl.sum(kept.to(tl.int32), 1)
+        weights += tl.sum(weight(weigher, tl.where(kept, logits, -INFINITY)), 1)
+        start += SIZES.visit
+    return tl.sum(counts), tl.sum(weights)
+
+
+@triton.jit
+def gather(
+    row: Row,
+    room: Room,
+    listed: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out: tl.tensor,
+    capacity: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Counts the keys in [low, high], and writes them to `out` if all fit. Also gives lanes' least and greatest."""
+    least = tl.full((SIZES.visit,), KEEP_NONE, tl.int64)
+    greatest = tl.full((SIZES.visit,), NO_KEY, tl.int64)
+    count = 0
+    start = 0
+    tl.debug_barrier()
+    while start < listed:
+        keys = load_listed(row, room, listed, start, SIZES)[1]
+        inside = (keys >= low) & (keys <= high)
+        least = tl.minimum(least, tl.min(tl.where(inside, keys, KEEP_NONE), 1))
+        greatest = tl.maximum(greatest, tl.max(tl.where(inside, keys, NO_KEY), 1))
+        by_block = tl.sum(inside.to(tl.int32), 1)
+        found = tl.sum(by_block)
+        if (found > 0) & (count + found <= capacity):
+            before = count + tl.cumsum(by_block, 0) - by_block
+            tl.store(out + (before[:, None] + tl.cumsum(inside.to(tl.int32), 1) - 1), keys, inside)
+        count += found
+        start += SIZES.visit
+    tl.debug_barrier()
+    return count, least, greatest
