@@ -24,29 +24,31 @@ struct Max {
   }
 };
 
-// A scope's two buffers take turns, so one barrier a collective is enough: whoever writes a buffer again has passed
-// the barrier of the collective in between, which every reader of the old values has reached.
-ROWSEED_DEVICE uint64_t *next_partials(Scope scope) {
-  const uint32_t turns = shared().turns[thread_index()] ^= 1u << scope;
-  return shared().partials[scope][turns >> scope & 1];
+// Combines `own` with its counterpart in each block of the team. With no branch between them, the loads overlap.
+template <class Operation, class T> ROWSEED_DEVICE uint64_t across_team(const T &own) {
+  if (team_size() == 1)
+    return own;
+  uint64_t result = 0;
+  ROWSEED_UNROLL
+  for (uint32_t rank = 0; rank < kMaxCluster; ++rank) {
+    const T value = read_peer(own, lesser(rank, team_size() - 1));
+    result = Operation::of(result, rank < team_size() ? value : 0);
+  }
+  return result;
 }
 
-template <class Operation, Scope kScope = kInTeam> ROWSEED_STEP uint64_t reduce(uint64_t value) {
-  uint64_t *partials = next_partials(kScope);
+ROWSEED_DEVICE uint64_t *next_partials(Pair pair) { return shared().partials[pair][next_turn(pair)]; }
+
+template <class Operation> ROWSEED_STEP uint64_t reduce(uint64_t value, Scope scope = kInTeam) {
+  const bool alone = scope == kInBlock || team_size() == 1;
+  uint64_t *partials = next_partials(alone ? kBlockPartials : kTeamPartials);
   value = Operation::in_warp(value);
   if (lane_index() == 0)
     partials[warp_index()] = value;
-  if constexpr (kScope == kInBlock) {
-    block_barrier();
-    return Operation::in_warp(lane_index() < kWarps ? partials[lane_index()] : 0);
-  }
-  team_barrier();
+  alone ? block_barrier() : cluster_barrier();
   value = 0;
-  ROWSEED_UNROLL
-  for (uint32_t base = 0; base < kMaxCluster * kWarps; base += kWarp) {
-    const uint32_t rank = (base + lane_index()) / kWarps;
-    value = Operation::of(value, rank < team_size() ? read_teammate(partials[lane_index() % kWarps], rank) : 0);
-  }
+  if (lane_index() < kWarps)
+    value = alone ? partials[lane_index()] : across_team<Operation>(partials[lane_index()]);
   return Operation::in_warp(value);
 }
 
@@ -56,7 +58,7 @@ struct Scan {
 
 // The sum over the block's earlier threads, and over all of them.
 ROWSEED_STEP Scan block_scan(uint64_t value) {
-  uint64_t *partials = next_partials(kInBlock);
+  uint64_t *partials = next_partials(kBlockPartials);
   const uint32_t lane = lane_index();
   uint64_t through = value;
   ROWSEED_UNROLL

@@ -53,7 +53,7 @@ ROWSEED_DEVICE Drawn draw_from_list(Weigher weigher, Wants wants) {
   }
   if (settings.top_p < 1) {
     total = settings.filter_order == kJoint ? total_weight(weigher, kEveryLiveToken, wants) //
-                                            : reduce<Sum, kInBlock>(total);
+                                            : reduce<Sum>(total, kInBlock);
     count = count_within(weigher, top_p_budget(total), count);
   }
   return {wants.token ? race_list(weigher, count) : 0, shared().list[count - 1]};
@@ -111,7 +111,7 @@ ROWSEED_DEVICE uint32_t race_and_check(Weigher weigher, Key cut, Key total_cut, 
 }
 
 // Only what is wanted of the result has a meaning.
-ROWSEED_DEVICE Drawn draw(Key summit, Wants wants) {
+ROWSEED_STEP Drawn draw(Key summit, Wants wants) {
   const Settings &settings = shared().settings;
   const Weigher weigher = {logit_of(summit), settings.scale()};
   if (settings.greedy(weigher.top)) {

@@ -47,6 +47,9 @@ ROWSEED_DEVICE void sort_by_network(Key *list, uint32_t length) {
 }
 
 // Returns the number of tokens with a key from `low` to `high`, and makes them the list if they fit.
+//
+// The team has to meet between two calls, as it does in any reduction or histogram: a cluster barrier is too slow to
+// spare.
 ROWSEED_STEP uint32_t gather(Key low, Key high) {
   Shared &block = shared();
   if (thread_index() == 0)
@@ -59,6 +62,9 @@ ROWSEED_STEP uint32_t gather(Key low, Key high) {
   });
   team_barrier();
 
+  const auto read_teammate = [](const auto &own, uint32_t rank) {
+    return team_size() == 1 ? own : read_peer(own, rank);
+  };
   const uint32_t counts = lane_index() < team_size() ? read_teammate(block.found_count, lane_index()) : 0;
   const uint32_t length = warp_add(counts);
   ROWSEED_ROLLED
@@ -73,7 +79,7 @@ ROWSEED_STEP uint32_t gather(Key low, Key high) {
     if (base + thread_index() < length)
       block.list[base + thread_index()] = read_teammate(block.found[place], rank);
   }
-  team_barrier();
+  block_barrier();
 
   if (length <= kThreads / 2)
     sort_by_counting(block.list, length);

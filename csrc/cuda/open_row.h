@@ -53,8 +53,9 @@ ROWSEED_DEVICE void open_row(const Call &call, Place place) {
     read_setting(batch, place, warp_index());
   if (thread_index() == kThreads - 1) {
     const char *allowed = batch.allowed.data ? batch.allowed.address(place.request, place.position) : nullptr;
-    const bool wide = dense && reinterpret_cast<uintptr_t>(logits) % 16 == 0;
-    block.source = {logits, allowed, batch.logits.stride[2], batch.allowed.stride[2], batch.logits.dtype, vocab, wide};
+    const uint32_t wide_end = dense && reinterpret_cast<uintptr_t>(logits) % 16 == 0 ? vocab / kChunk * kChunk : 0;
+    block.source = {logits, allowed, batch.logits.stride[2], batch.allowed.stride[2], batch.logits.dtype,
+                    vocab,  wide_end};
     const uint64_t place_in_grid =
         (uint64_t(team_index()) * team_size() + team_rank()) * cluster_width() + width_rank();
     char *summaries =

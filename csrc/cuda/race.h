@@ -43,7 +43,7 @@ ROWSEED_DEVICE uint32_t race_list(Weigher weigher, uint32_t length) {
   ROWSEED_ROLLED
   for (uint32_t i = thread_index(); i < length; i += kThreads)
     best = greater(best, entry_of_token(weigher, logit_of(shared().list[i]), id_of(shared().list[i])));
-  return id_of(reduce<Max, kInBlock>(best));
+  return id_of(reduce<Max>(best, kInBlock));
 }
 
 ROWSEED_DEVICE uint32_t group_noise_bound(uint32_t group) {

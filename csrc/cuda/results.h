@@ -78,7 +78,7 @@ ROWSEED_DEVICE void finish_row(const Call &call, Key summit) {
   write_top(call, weigher, filtered ? drawn.cut : kEveryLiveToken, total);
 }
 
-ROWSEED_DEVICE void run_row(const Call &call) {
+ROWSEED_STEP void run_row(const Call &call) {
   const Settings &settings = shared().settings;
   Key summit = 0;
   if (settings.valid()) {

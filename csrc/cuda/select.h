@@ -43,23 +43,23 @@ struct Bins {
 
 // A thread's additions to the histogram.
 struct Tally {
+  Histogram &histogram;
   uint32_t bin = 0;
   uint64_t pending = 0; // the weight of a run of tokens in one bin, so that ties do not queue at one address
   float least = kInfinity, most = -kInfinity;
 
-  // Two words, since a 64-bit atomic in shared memory is a compare-and-swap loop.
   ROWSEED_DEVICE void flush() {
     if (pending == 0)
       return;
-    const uint32_t low = uint32_t(pending), old = shared_add(shared().bin_low_words[bin], low);
+    const uint32_t low = uint32_t(pending), old = shared_add(histogram.low_words[bin], low);
     if (const uint32_t high = uint32_t(pending >> 32) + (old + low < old))
-      shared_add(shared().bin_high_words[bin], high);
+      shared_add(histogram.high_words[bin], high);
     pending = 0;
   }
 
   ROWSEED_DEVICE void add(const Prefix &prefix, uint32_t to_bin, float logit) {
     least = fminf(least, logit), most = fmaxf(most, logit);
-    shared_add(shared().bin_counts[to_bin], 1);
+    shared_add(histogram.counts[to_bin], 1);
     if (prefix.by_weight) {
       if (to_bin != bin)
         flush();
@@ -70,24 +70,20 @@ struct Tally {
 };
 
 // The bin of the team's histogram in which `budget` runs out, or one with a count of 0 if it never does.
-ROWSEED_STEP Crossing find_crossing(uint64_t budget, bool by_weight) {
+ROWSEED_STEP Crossing find_crossing(uint32_t turn, uint64_t budget, bool by_weight) {
   Shared &block = shared();
+  const Histogram &histogram = block.histograms[turn];
   const uint32_t bin = thread_index();
   team_barrier();
-  uint32_t count = 0;
-  ROWSEED_UNROLL
-  for (uint32_t rank = 0; rank < kMaxCluster; ++rank)
-    count += rank < team_size() ? read_teammate(block.bin_counts[bin], rank) : 0;
-  uint64_t amount = by_weight ? 0 : count;
-  ROWSEED_ROLLED
-  for (uint32_t rank = 0; by_weight && rank < team_size(); ++rank)
-    amount +=
-        uint64_t(read_teammate(block.bin_high_words[bin], rank)) << 32 | read_teammate(block.bin_low_words[bin], rank);
+  const uint32_t count = uint32_t(across_team<Sum>(histogram.counts[bin]));
+  uint64_t amount = count;
+  if (by_weight)
+    amount = (across_team<Sum>(histogram.high_words[bin]) << 32) + across_team<Sum>(histogram.low_words[bin]);
 
   const Scan scan = block_scan(amount);
   if (scan.before < budget && budget <= scan.before + amount)
     block.crossing = {scan.before, bin, count};
-  team_barrier();
+  block_barrier();
   return scan.total < budget ? Crossing{} : block.crossing;
 }
 
@@ -105,10 +101,12 @@ template <bool kMaxima> ROWSEED_STEP Narrowed narrow(Prefix prefix, Key floor, u
   constexpr uint32_t kMaxPasses = 1 + 64 / 8;
   ROWSEED_ROLLED
   for (uint32_t pass = 0; pass < kMaxPasses; ++pass) {
-    block.bin_counts[thread_index()] = block.bin_low_words[thread_index()] = block.bin_high_words[thread_index()] = 0;
+    const uint32_t turn = next_turn(kHistograms);
+    Histogram &histogram = block.histograms[turn];
+    histogram.counts[thread_index()] = histogram.low_words[thread_index()] = histogram.high_words[thread_index()] = 0;
     block_barrier();
     const Bins bins(range, pass == 0);
-    Tally tally;
+    Tally tally = {histogram};
     const auto add = [&](Key key, float logit) { tally.add(prefix, bins.of(key, logit), logit); };
     if constexpr (kMaxima) {
       ROWSEED_ROLLED
@@ -120,7 +118,7 @@ template <bool kMaxima> ROWSEED_STEP Narrowed narrow(Prefix prefix, Key floor, u
     }
     tally.flush();
 
-    const Crossing crossing = find_crossing(prefix.budget, prefix.by_weight);
+    const Crossing crossing = find_crossing(turn, prefix.budget, prefix.by_weight);
     if (crossing.count == 0)
       return {range, 0};
     prefix.budget -= crossing.before;

@@ -5,6 +5,7 @@
 
 namespace rowseed::cuda {
 
+constexpr uint32_t kChunk = 8, kChunksPerGroup = kGroup / kChunk;
 constexpr uint32_t kBins = kThreads;
 constexpr uint32_t kListSize = 2048;
 constexpr uint32_t kQueueSize = 256;
@@ -14,6 +15,7 @@ enum Route : uint32_t {
   kWideRead,
   kMaskedRead,
   kGeneralRead,
+  kSweep,
   kGreedy,
   kShortList,
   kLongSort,
@@ -39,7 +41,7 @@ struct Source {
   int64_t logit_stride, allowed_stride;
   Dtype dtype;
   uint32_t vocab;
-  bool wide; // dense and aligned to 16 bytes
+  uint32_t wide_end; // the tokens before it are whole chunks, dense and aligned to 16 bytes
 };
 
 // The groups that this block owns, and their summaries.
@@ -52,6 +54,13 @@ struct Slice {
   // The key of the group's first token in the order is between these two.
   ROWSEED_DEVICE Key best_key(uint32_t group) const { return key_of(maxima[group], first_id(group)); }
   ROWSEED_DEVICE Key sure_key(uint32_t group) const { return best_key(group) - (kGroup - 1); }
+};
+
+enum Pair : uint32_t { kBlockPartials, kTeamPartials, kHistograms };
+
+// A weight is two words, since a 64-bit atomic in shared memory is a compare-and-swap loop.
+struct Histogram {
+  uint32_t counts[kBins], low_words[kBins], high_words[kBins];
 };
 
 struct Crossing {
@@ -68,11 +77,11 @@ struct alignas(16) Shared {
   int32_t token;
   bool draft_holds;
 
-  uint64_t partials[2][2][kWarps]; // by scope and turn
+  uint64_t partials[2][2][kWarps]; // by pair and turn
   uint8_t turns[kThreads];
   uint8_t queues[kWarps][kQueueSize];
 
-  uint32_t bin_counts[kBins], bin_low_words[kBins], bin_high_words[kBins];
+  Histogram histograms[2];
   Crossing crossing;
 
   uint32_t found_count;
@@ -85,9 +94,9 @@ ROWSEED_DEVICE Shared &shared() { return *reinterpret_cast<Shared *>(shared_memo
 ROWSEED_DEVICE uint32_t lane_index() { return thread_index() % kWarp; }
 ROWSEED_DEVICE uint32_t warp_index() { return thread_index() / kWarp; }
 
-template <class T> ROWSEED_DEVICE T read_teammate(const T &own, uint32_t rank) {
-  return team_size() == 1 ? own : read_peer(own, rank);
-}
+// Buffers that come in pairs take turns, so one barrier a use is enough: whoever writes a buffer again has passed the
+// barrier of the use in between, which every reader of the old values has reached.
+ROWSEED_DEVICE uint32_t next_turn(Pair pair) { return (shared().turns[thread_index()] ^= 1u << pair) >> pair & 1; }
 
 ROWSEED_DEVICE void note(Route route) {
   if (thread_index() == 0)

@@ -8,7 +8,13 @@ namespace rowseed::cuda {
 
 ROWSEED_STEP uint32_t count_tokens(Key cut) {
   uint32_t count = 0;
-  visit_keys(cut, ~Key(0), [&](Key, float) { ++count; });
+  visit(
+      cut, [&](uint32_t group) { return shared().slice.best_key(group) >= cut; },
+      [&](const Chunk &chunk) {
+        ROWSEED_UNROLL
+        for (uint32_t j = 0; j < kChunk; ++j)
+          count += chunk.logits[j] > -kInfinity;
+      });
   return uint32_t(reduce<Sum>(count));
 }
 
@@ -19,12 +25,12 @@ ROWSEED_DEVICE bool has_weight(Weigher weigher, uint32_t group) {
 
 ROWSEED_STEP uint64_t weigh_tokens(Weigher weigher, Key cut) {
   uint64_t total = 0;
-  visit(
+  visit_values<2>(
       cut, [&](uint32_t group) { return shared().slice.best_key(group) >= cut && has_weight(weigher, group); },
-      [&](const Chunk &chunk) {
+      [&](const auto &logits) {
         ROWSEED_UNROLL
-        for (uint32_t j = 0; j < kChunk; ++j)
-          total += weigher(chunk.logits[j]);
+        for (const float logit : logits)
+          total += weigher(logit);
       });
   return reduce<Sum>(total);
 }
@@ -52,7 +58,7 @@ ROWSEED_STEP Estimate estimate_weights(Weigher weigher, Key cut, Key outer_cut) 
   const float bits_per_logit = weigher.scale * (1.0f / kUnitsPerBit);
   const auto share_of = [&](float logit) { return rough_exp2((logit - weigher.top) * bits_per_logit); };
   uint64_t kept = 0, rest = 0;
-  visit(
+  visit_values<4>(
       cut,
       [&](uint32_t group) {
         const Slice &slice = shared().slice;
@@ -62,11 +68,11 @@ ROWSEED_STEP Estimate estimate_weights(Weigher weigher, Key cut, Key outer_cut) 
           rest += uint64_t(share_of(slice.maxima[group]) * 0x1p40f);
         return false;
       },
-      [&](const Chunk &chunk) {
-        float shares = share_of(chunk.logits[0]);
+      [&](const auto &logits) {
+        float shares = 0;
         ROWSEED_UNROLL
-        for (uint32_t j = 1; j < kChunk; ++j)
-          shares += share_of(chunk.logits[j]);
+        for (const float logit : logits)
+          shares += share_of(logit);
         kept += uint64_t(shares * 0x1p40f);
       });
   return {reduce<Sum>(kept), reduce<Sum>(rest)};

@@ -53,7 +53,7 @@ template <Dtype kDtype> ROWSEED_DEVICE void forbid(uint32_t (&words)[4], uint32_
 // The read loop, over the first `groups` of the slice, which are whole. Each thread has four coalesced loads in
 // flight. They are of four different groups, and three shuffles leave each of four lanes with one group's maximum.
 template <Dtype kDtype, bool kMasked> ROWSEED_DEVICE void read_wide(uint32_t groups, Leader &leader) {
-  constexpr uint32_t kLoads = 4, kGroupBytes = kGroup * (kDtype == kFloat32 ? 4 : 2);
+  constexpr uint32_t kLoads = 4, kGroupBytes = kGroup * kItemBytes<kDtype>;
   constexpr uint32_t kLanes = kGroupBytes / 16, kGroupsPerLoad = kThreads / kLanes;
   const Slice slice = shared().slice;
   const Source source = shared().source;
@@ -106,11 +106,9 @@ ROWSEED_STEP Key survey() {
   const Source &source = shared().source;
   const Slice &slice = shared().slice;
   Leader leader;
-  uint32_t done = 0;
-  if (source.wide && slice.groups) {
-    done = lesser(slice.groups, source.vocab / kGroup - slice.first);
+  const uint32_t done = wide_groups();
+  if (done)
     source.allowed ? read_wide<true>(source.dtype, done, leader) : read_wide<false>(source.dtype, done, leader);
-  }
   if (done < slice.groups) {
     note(kGeneralRead);
     visit(
@@ -123,7 +121,7 @@ ROWSEED_STEP Key survey() {
           maximum = fmaxf(maximum, exchange(maximum, 1));
           maximum = fmaxf(maximum, exchange(maximum, 2));
           if (chunk.id != Chunk::kIdle && chunk.id % kGroup == 0)
-            leader.record(slice.maxima, chunk.id / kGroup - slice.first, maximum);
+            leader.record(slice.maxima, chunk.id / kGroup - slice.first, live_logit(maximum));
         });
   }
   return reduce<Max>(key_of(leader.logit, slice.first_id(leader.group)));

@@ -21,9 +21,8 @@ COMPILER = [os.environ.get("CXX", "g++"), "-std=c++17", "-fPIC", "-fvisibility=h
 EMULATED = ["-Wall", "-Wextra", "-U_FORTIFY_SOURCE", "-DROWSEED_EMULATED", f"-I{HERE}", f"-I{CSRC}"]
 # -O1, since at -O2 the compiler adds loads of its own that memory.cpp would take for races.
 KERNEL = ["-xc++", "-O1", "-ffp-contract=off", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
-BINDING = [
-    f"-I{path}" for path in (sysconfig.get_path("include"), NANOBIND / "include", NANOBIND / "ext/robin_map/include")
-]
+HEADERS = sysconfig.get_path("include"), NANOBIND / "include", NANOBIND / "ext/robin_map/include"
+BINDING = [f"-I{path}" for path in HEADERS]
 
 
 def _made(suffix, arguments, sources=()):

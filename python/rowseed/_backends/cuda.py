@@ -16,7 +16,7 @@ from .protocol import Backend, BackendUnavailable
 
 # The ways that a row can take, as in csrc/cuda/shared.h.
 ROUTES = (
-    *("wide_read", "masked_read", "general_read", "greedy", "short_list", "long_sort", "list_overflow"),
+    *("wide_read", "masked_read", "general_read", "sweep", "greedy", "short_list", "long_sort", "list_overflow"),
     *("refined_bound", "select_by_count", "select_by_weight", "refined_select", "race", "passed_on_rank"),
     *("passed_on_maxima", "passed_on_total", "retried", "inside_margin", "out_of_tries", "later_page", "later_wave"),
 )
