@@ -48,13 +48,20 @@ inline int64_t count_within(Row &row, Cut cut) {
   return count;
 }
 
-inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
+__attribute__((noinline)) inline uint64_t weight_of_row(Row &row, const Weigher &weigher) {
   WeightSum sum(weigher);
-  const bool all = cut.keeps_all();
+  row.visit_all([&](const Logits &logits) ROWSEED_LAMBDA { sum.add(logits); });
+  return sum.total();
+}
+
+inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
+  if (cut.keeps_all())
+    return weight_of_row(row, weigher);
+  WeightSum sum(weigher);
   row.visit_blocks(cut, [&](int block) ROWSEED_LAMBDA {
     row.read_ahead(2);
     const Logits logits = row.load(block);
-    sum.add(all ? logits : only(cut.keeps(logits, row.first_id(block)), logits));
+    sum.add(only(cut.keeps(logits, row.first_id(block)), logits));
     return true;
   });
   return sum.total();

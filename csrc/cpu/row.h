@@ -10,6 +10,11 @@ namespace rowseed::cpu {
 
 constexpr int kCacheLine = 64;
 
+// Into the second-level cache. The place may be past the end of the tensor.
+ROWSEED_INLINE void prefetch(const char *start, int bytes) {
+  __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(start) + bytes), 0, 2);
+}
+
 // A thread keeps one Row, and opens each of its rows in turn. Blocks are numbered from 0, and 32 make a group.
 class Row {
 public:
@@ -49,7 +54,7 @@ public:
     if (ahead_bytes_ < lines * kCacheLine)
       return;
     for (int line = 0; line < lines; ++line)
-      __builtin_prefetch(ahead_ + line * kCacheLine, 0, 2);
+      prefetch(ahead_, line * kCacheLine);
     ahead_ += lines * kCacheLine;
     ahead_bytes_ -= lines * kCacheLine;
   }
@@ -57,7 +62,7 @@ public:
   // A dead token is -inf or NaN.
   ROWSEED_INLINE Logits stored(int block) const {
     const bool whole = block >= first_whole_ && block < stop_whole_;
-    const Logits logits = whole ? load_block(address(block, dtype_), dtype_) : gather(block);
+    const Logits logits = __builtin_expect(whole, 1) ? load_block(address(block, dtype_), dtype_) : gather(block);
     return allowed_ ? only(allowed(block), logits) : logits;
   }
 
@@ -95,6 +100,25 @@ public:
     return true;
   }
 
+  // Calls visit(logits) for every block that has a live token, and perhaps for others. +inf is the largest float.
+  template <class Visit> ROWSEED_INLINE void visit_all(Visit visit) {
+    const bool plain = !allowed_ && top < kLargest;
+    for (int group = 0; group < groups_; ++group) {
+      const int first = group * kBlock;
+      const uint32_t live = blocks_within(Cut{}, group);
+      if (plain && live == kAllBits && first >= first_whole_ && first + kBlock <= stop_whole_) {
+        const Dtype dtype = dtype_;
+        const char *start = address(first, dtype);
+        for (int i = 0; i < kBlock; ++i, start += kBlock * bytes_of(dtype)) {
+          read_ahead(2);
+          visit(load_block(start, dtype));
+        }
+      } else {
+        for_each_bit(live, [&](int i) ROWSEED_LAMBDA { visit(load(first + i)); });
+      }
+    }
+  }
+
 private:
   static constexpr int kScanAhead = 2048; // bytes; the hardware's own prefetch stops at each page
 
@@ -104,7 +128,7 @@ private:
   uint32_t allowed(int block) const { return Array::load<uint32_t>(allowed_ + block * batch_.allowed.stride[2]); }
 
   // For strided logits, and for a block that the row covers only in part.
-  __attribute__((noinline)) Logits gather(int block) const {
+  __attribute__((noinline, cold)) Logits gather(int block) const {
     float values[kBlock];
     for (int i = 0; i < kBlock; ++i) {
       const int64_t column = int64_t(block) * kBlock + i - lead_;
@@ -134,14 +158,21 @@ private:
     }
   }
 
+  // The loop stays rolled: unrolled, its loads leave the order of their addresses, and the hardware prefetches worse.
   template <Dtype dtype, bool masked> ROWSEED_INLINE Floats whole_maxima(int first) const {
-    const auto read = [&](int block) ROWSEED_LAMBDA {
-      const char *at = address(block, dtype);
-      for (int line = 0; line < kBlock * bytes_of(dtype); line += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(at) + kScanAhead + line));
-      return lane_maxima(masked ? only(allowed(block), load_block(at, dtype)) : load_block(at, dtype));
-    };
-    return fold<kLanes>(read, first);
+    constexpr int kBytes = kBlock * bytes_of(dtype);
+    Floats pairs[kLanes / 2];
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < kLanes / 2; ++pair) {
+      const char *start = address(first, dtype) + 2 * pair * kBytes;
+      for (int line = 0; line < 2 * kBytes; line += kCacheLine)
+        prefetch(start, kScanAhead + line);
+      const auto read = [&](int i) ROWSEED_LAMBDA {
+        const Logits logits = load_block(start + i * kBytes, dtype);
+        return lane_maxima(masked ? only(allowed(first + 2 * pair + i), logits) : logits);
+      };
+      pairs[pair] = fold<2>(read, 0);
+    }
+    return fold<kLanes / 2>([&](int pair) ROWSEED_LAMBDA { return pairs[pair]; }, 0);
   }
 
   __attribute__((noinline)) Floats edge_maxima(int first) const {
@@ -151,13 +182,13 @@ private:
     return fold<kLanes>([&](int i) ROWSEED_LAMBDA { return lanes[i]; }, 0);
   }
 
-  template <Dtype dtype> __attribute__((noinline)) void scan() {
+  template <Dtype dtype> void scan() { allowed_ ? scan<dtype, true>() : scan<dtype, false>(); }
+
+  template <Dtype dtype, bool masked> __attribute__((noinline)) void scan() {
     Floats largest = every<Floats>(-kInfinity);
     for (int first = 0; first < groups_ * kBlock; first += kLanes) {
       const bool whole = first >= first_whole_ && first + kLanes <= stop_whole_;
-      Floats found = !whole     ? edge_maxima(first)
-                     : allowed_ ? whole_maxima<dtype, true>(first)
-                                : whole_maxima<dtype, false>(first);
+      Floats found = whole ? whole_maxima<dtype, masked>(first) : edge_maxima(first);
       found = lesser(found, every<Floats>(kLargest));
       storage_[first / kBlock].part[first % kBlock / kLanes] = found;
       largest = greater(found, largest);
