@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
 
-.PHONY: demo test test-engines lint install
+.PHONY: gpu-report demo test test-engines lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,11 @@ test-engines: $(VENV)/.test-tools
 	failed=; for engine in $(ENGINES); do \
 	  WHEEL=$$(ls build/wheel/*.whl) PYTHON=$(PYTHON) tests/engines/run.sh $$engine || failed="$$failed $$engine"; \
 	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
+
+# It has no network to install from, so it uses PYTHON's own packages. See docs/gpu-report.md.
+gpu-report: $(if $(REHEARSAL),$(VENV)/.test-tools)
+	$(if $(REHEARSAL),$(BIN)/python,$(PYTHON)) bench/gpu/driver.py $(STAGES) \
+	  $(if $(REHEARSAL),--rehearsal) $(if $(MINUTES),--minutes $(MINUTES))
 
 # mypy needs the three source folders laid out as they are in the wheel.
 lint: $(VENV)/.lint-tools

@@ -1,0 +1,1 @@
+"""`make gpu-report`: driver.py starts each job as a process of worker.py, which runs one stage."""

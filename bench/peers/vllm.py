@@ -1,0 +1,80 @@
+"""vLLM's Triton kernels, in the order in which its sampler launches them for seeded requests.
+
+Only their source files are loaded, so neither the engine's requirements nor its compiled parts are needed. The stubs
+stay in `sys.modules`: a process that uses this module cannot run the engine.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowseed import SamplingBatch, SamplingParams
+
+from ..timing import Contender
+from ..workloads import Unavailable
+
+NAME = "vLLM"
+_KERNELS = ("v1.worker.gpu.sample.gumbel", "v1.worker.gpu.sample.min_p", "v1.sample.ops.topk_topp_triton")
+_HELPERS = ("model_executor.warmup.jit_warmup", "utils.math_utils")
+
+
+def _stub(name: str, **attributes: Any) -> None:
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(attributes)
+
+
+@functools.cache
+def _load(device: torch.device) -> list[ModuleType]:
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or not spec.submodule_search_locations:
+        raise Unavailable("it is missing: No module named 'vllm'")
+    root = Path(spec.submodule_search_locations[0])
+    for name in (*_KERNELS, *_HELPERS):
+        for package in Path(*name.split(".")).parents:  # each without its __init__.py
+            _stub(".".join(("vllm", *package.parts)), __path__=[str(root / package)])
+    on_gpu = device.type == "cuda"
+    units = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+    _stub("vllm.envs")
+    _stub("vllm.platforms", current_platform=SimpleNamespace(is_cuda_alike=lambda: on_gpu))
+    _stub("vllm.triton_utils", HAS_TRITON=True, triton=import_module("triton"), tl=import_module("triton.language"))
+    _stub("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)
+    _stub("vllm.utils.platform_utils", num_compute_units=lambda index=0: units)
+    _stub("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=None)
+    return [import_module(f"vllm.{name}") for name in _KERNELS]
+
+
+def contender(params: list[SamplingParams], device: torch.device, vocab: int) -> Contender:
+    """Skips each step that no row needs, as the engine does."""
+    gumbel, min_p, top = _load(device)
+    batch = SamplingBatch(params, device, max_logit_bias=0)
+    seed, table = batch.seed.contiguous(), {name: column.contiguous() for name, column in batch.settings.items()}
+    slots = torch.arange(len(params), dtype=torch.int32, device=device)
+    positions = slots.long()
+    has_top_k = [0 < row.top_k < vocab for row in params]
+    top_k = table["top_k"].masked_fill(table["top_k"] == 0, vocab).clamp(max=vocab).int() if any(has_top_k) else None
+    top_p = table["top_p"] if any(row.top_p < 1 for row in params) else None
+    top_p_alone = any(row.top_p < 1 and not limited for row, limited in zip(params, has_top_k, strict=True))
+    scales, has_min_p = any(row.temperature not in (0, 1) for row in params), any(row.min_p > 0 for row in params)
+
+    def sample(logits: Tensor) -> object:
+        if scales or has_min_p or top_k is not None or top_p is not None:
+            logits = logits.to(torch.float32, copy=True)  # the kernels work in place
+        if scales:
+            gumbel.apply_temperature(logits, slots, table["temperature"])
+        if has_min_p:
+            min_p.apply_min_p(logits, slots, table["min_p"])
+        if top_k is not None or top_p is not None:
+            logits = top.apply_top_k_top_p_triton(logits, top_k, top_p, has_topp_only_rows=top_p_alone)
+        return gumbel.gumbel_sample(
+            logits, slots, table["temperature"], seed, positions, apply_temperature=False, is_drafting=False
+        )
+
+    return sample
