@@ -26,7 +26,13 @@ SCALAR, INT64, UINT64, FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT32, UINT32, INT16
 )
 
 Sealed = Any  # an int on the host, and an int64 scalar in a kernel
-Column = tuple[Sealed, Sealed]  # (address, stride and kind), or a scalar's (high half, low half and kind)
+
+
+class Column(NamedTuple):
+    """A vector of any dtype and stride, or a scalar."""
+
+    base: Sealed  # its address, or the scalar's high half
+    form: Sealed  # its stride in bytes, or the scalar's low half; then four bits for its kind
 
 
 class Source(NamedTuple):
@@ -70,8 +76,8 @@ def seal(number: int) -> int:
 def _column(value: torch.Tensor | int) -> Column:
     if isinstance(value, torch.Tensor):
         stride = value.stride(0) * value.itemsize if value.dim() else 0
-        return seal(value.data_ptr()), seal(stride << 4 | _KINDS.index(value.dtype))
-    return seal(value >> 32 & 0xFFFFFFFF), seal((value & 0xFFFFFFFF) << 4)
+        return Column(seal(value.data_ptr()), seal(stride << 4 | _KINDS.index(value.dtype)))
+    return Column(seal(value >> 32 & 0xFFFFFFFF), seal((value & 0xFFFFFFFF) << 4))
 
 
 def real_column(value: torch.Tensor | float) -> Column:
@@ -80,6 +86,20 @@ def real_column(value: torch.Tensor | float) -> Column:
 
 def integer_column(value: torch.Tensor | float | None) -> Column:
     return _column(value if isinstance(value, torch.Tensor) else int(value or 0))
+
+
+class Table(NamedTuple):
+    """A matrix of any dtype and strides."""
+
+    first_row: Column
+    row_stride: Sealed  # in bytes
+    length: Sealed
+
+
+def table_of(matrix: torch.Tensor | None) -> Table:
+    if matrix is None or matrix.numel() == 0:
+        return Table(_column(0), seal(0), seal(0))
+    return Table(_column(matrix[0]), seal(matrix.stride(0) * matrix.itemsize), seal(matrix.shape[1]))
 
 
 def sealed_slots(slots: int) -> int:
@@ -145,24 +165,24 @@ def _load_integer(address: tl.tensor, kind: tl.tensor, wanted: tl.tensor) -> tl.
 @triton.jit
 def read_integer(column: Column, entry: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """An int64. A table gives 0 for an entry that does not exist."""
-    first, second = unseal(column[0]), unseal(column[1])
-    kind = second & 15
-    if kind == SCALAR:  # noqa: SIM108
-        value = (first << 32) | (second >> 4)
+    base, form = unseal(column.base), unseal(column.form)
+    kind = form & 15
+    if kind == SCALAR:
+        value = tl.full(entry.shape, (base << 32) | (form >> 4), tl.int64)
     else:
-        value = _load_integer(first + entry * (second >> 4), kind, exists)
+        value = _load_integer(base + entry * (form >> 4), kind, exists)
     return value
 
 
 @triton.jit
 def read_real(column: Column, entry: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """A float32. A table gives 0 for an entry that does not exist."""
-    second = unseal(column[1])
-    kind = second & 15
+    form = unseal(column.form)
+    kind = form & 15
     if kind == SCALAR:
-        value = (second >> 4).to(tl.int32).to(tl.float32, bitcast=True)
+        value = tl.full(entry.shape, form >> 4, tl.int32).to(tl.float32, bitcast=True)
     else:
-        address = unseal(column[0]) + entry * (second >> 4)
+        address = unseal(column.base) + entry * (form >> 4)
         if kind == FLOAT32:
             value = _load(address, tl.float32, exists)
         elif kind == FLOAT64:
@@ -182,6 +202,11 @@ def read_real(column: Column, entry: tl.tensor, exists: tl.tensor) -> tl.tensor:
 def find_entry(index: Column, slots: tl.tensor, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A request's entry in the tables, and whether it exists."""
     entry = request
-    if (unseal(index[1]) & 15) != SCALAR:
+    if (unseal(index.form) & 15) != SCALAR:
         entry = read_integer(index, request, request >= 0)
     return entry, (entry >= 0) & (entry < unseal(slots))
+
+
+@triton.jit
+def table_row(table: Table, number: tl.tensor) -> Column:
+    return Column(table.first_row.base + 2 * number * unseal(table.row_stride), table.first_row.form)

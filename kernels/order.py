@@ -60,5 +60,4 @@ def weight_cut(weigher: Weigher, least: tl.tensor) -> tl.tensor:
         cuts = tl.maximum(level - tl.arange(0, 256) * step, KEEP_ALL >> 32) << 32
         level = tl.min(tl.where(weight(weigher, logit_of(cuts)) >= least, cuts, KEEP_NONE)) >> 32
         step >>= 8
-    # The level just under that of +0 is -0, which has the same weight and no token.
     return level << 32

@@ -41,7 +41,7 @@ def room_words(stop: int, sizes: Sizes) -> int:
 @triton.jit
 def open_room(scratch: tl.tensor, words: tl.tensor, row: Row, SIZES: tl.constexpr) -> Room:
     record = scratch + row.number * words
-    listed = record + (RECORD + (row.blocks >> 1))
+    listed = record + RECORD + (row.blocks >> 1)
     few = listed + ((row.blocks + 7) >> 3)
     return Room(
         record,

@@ -8,7 +8,7 @@ import triton.language as tl
 from .. import _batch
 from .arguments import Columns, Source, find_entry, read_integer, read_real, unseal, widen
 from .order import INFINITY, LARGEST, key_of
-from .stream import GREEDY_BELOW, Pair, scale_of
+from .stream import GREEDY_BELOW, scale_of
 
 MIN_P_FIRST = tl.constexpr(_batch.MIN_P_FIRST)
 JOINT = tl.constexpr(_batch.JOINT)
@@ -102,12 +102,12 @@ def _allowed_words(row: Row, blocks: tl.tensor) -> tl.tensor:
     shift = row.first_id & 31
     words = row.allowed + ((row.first_id >> 5) + blocks) * row.allowed_stride
     low = tl.load(words, blocks * 32 < row.stop, 0)
-    high = tl.load(words + row.allowed_stride, (shift != 0) & (blocks * 32 + 32 - shift < row.stop), 0)
+    high = tl.load(words + row.allowed_stride, blocks * 32 + 32 - shift < tl.where(shift == 0, 0, row.stop), 0)
     return (low >> shift.to(tl.uint32)) | (high << 1 << (31 - shift).to(tl.uint32))
 
 
 @triton.jit
-def load_stored(row: Row, blocks: tl.tensor) -> Pair:
+def load_stored(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[n, 32] float32 logits as they are stored, but -inf where dead; and their places. Blocks may be past the end."""
     places = places_of(blocks)
     inside = (places >= row.start) & (places < row.stop)
@@ -126,7 +126,7 @@ def canonical(logits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_blocks(row: Row, blocks: tl.tensor) -> Pair:
+def load_blocks(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[n, 32] logits as the stream reads them, and their keys."""
     stored, places = load_stored(row, blocks)
     logits = canonical(stored)
@@ -134,14 +134,15 @@ def load_blocks(row: Row, blocks: tl.tensor) -> Pair:
 
 
 @triton.jit
-def load_places(row: Row, places: tl.tensor) -> Pair:
+def load_places(row: Row, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The logits and keys of any int32 places. Those outside the row are dead."""
     live = (places >= row.start) & (places < row.stop)
     logits = widen(tl.load(row.logits + places * row.stride, live))
-    ids = row.first_id + places
-    words = tl.load(row.allowed + (ids >> 5) * row.allowed_stride, live & row.masked, 0xFFFFFFFF)
-    live = live & (logits > -INFINITY) & (((words >> (ids & 31).to(tl.uint32)) & 1) != 0)
-    logits = canonical(tl.where(live, logits, -INFINITY))
+    if row.masked:
+        ids = row.first_id + places
+        words = tl.load(row.allowed + (ids >> 5) * row.allowed_stride, live, 0)
+        live = ((words >> (ids & 31).to(tl.uint32)) & 1) != 0
+    logits = canonical(tl.where(live & (logits > -INFINITY), logits, -INFINITY))
     return logits, key_of(logits, places)
 
 

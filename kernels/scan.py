@@ -7,7 +7,7 @@ from .arguments import Columns, Source, find_entry, kernel, read_real
 from .order import INFINITY, LARGEST
 from .room import Room, open_room
 from .row import Row, canonical, load_stored, open_tile
-from .stream import Pair, Weigher, scale_of
+from .stream import Weigher, scale_of
 
 BITS_PER_UNIT = tl.constexpr(2.0**-24)
 # The estimate and Z differ by under 5e-5 of Z: 1.2e-5 from the roundings of gaps of up to 48 bits, 4e-6 from the
@@ -41,7 +41,7 @@ def scan(
 
 
 @triton.jit
-def total_bounds(row: Row, room: Room, weigher: Weigher, SIZES: tl.constexpr) -> Pair:
+def total_bounds(row: Row, room: Room, weigher: Weigher, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Bounds on the weight of all live tokens, in a row that is not greedy."""
     sums = tl.full((128,), 0.0, tl.float32)
     start = 0

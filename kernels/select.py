@@ -6,7 +6,7 @@ import triton.language as tl
 from .order import KEEP_ALL, KEEP_NONE, NO_KEY, logit_of, long
 from .room import Room
 from .row import Row
-from .stream import Pair, Weigher, weight
+from .stream import Weigher, weight
 from .visit import gather, list_blocks, load_listed
 
 
@@ -93,7 +93,7 @@ def select(
     budget: tl.tensor,
     floor: tl.tensor,
     SIZES: tl.constexpr,
-) -> Pair:
+) -> tuple[tl.tensor, tl.tensor]:
     """The shortest cut, down to `floor`, that keeps a count or a weight of at least `budget`.
 
     The second result is the number of leaders: the row's first keys, sorted in the room, which include all that the

@@ -1,13 +1,11 @@
 """The arithmetic of stream 1. Each function takes scalars or tensors of any shape, unless it says otherwise."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from .._backends.reference import stream as reference
-
-Pair: TypeAlias = tuple[tl.tensor, tl.tensor]
 
 TOKEN_LANE = tl.constexpr(reference.TOKEN_LANE)
 BLOCK_LANE = tl.constexpr(reference.BLOCK_LANE)
@@ -31,7 +29,7 @@ def depth(value: tl.tensor) -> tl.tensor:
     # A float's exponent counts the leading zeros on every target. However it rounds, the count is right or one over.
     exponent = (62 + 127 - (value.to(tl.float32).to(tl.int32, bitcast=True) >> 23)).to(tl.int64)
     exponent -= ((value << exponent) > LIMIT).to(tl.int64)
-    t = ((LIMIT - (value << exponent)) >> 30).to(tl.uint32)
+    t = (((1 << 62) - (value << exponent)) >> 30).to(tl.uint32)
     a = tl.umulhi(tl.umulhi(tl.full(t.shape, 831767072, tl.uint32), t), t)
     a = tl.umulhi(a, t) + 403708834
     a = tl.umulhi(a, t) + 282895010
@@ -43,7 +41,7 @@ def depth(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _power(gap: tl.tensor) -> Pair:
+def _power(gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """2^(30 - gap / 2^24), as a mantissa and a right shift."""
     t = (gap * -256).to(tl.uint32)
     a = tl.umulhi(tl.full(t.shape, 2017903, tl.uint32), t) + 9654007
@@ -118,8 +116,8 @@ def _exponential(random: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_and_spot(seed: tl.tensor, offset: tl.tensor, blocks: tl.tensor) -> Pair:
-    first, spot = tl.split(word(seed, offset, BLOCK_LANE + tl.arange(0, 2)[None, :], blocks[:, None]))
+def _first_and_spot(seed: tl.tensor, offset: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first, spot = tl.split(word(seed, offset, tl.arange(0, 2)[None, :] + BLOCK_LANE, blocks[:, None]))
     return _exponential(first), (spot & 31).to(tl.int32)
 
 
@@ -145,4 +143,4 @@ def noise_bound(block_word: tl.tensor) -> tl.tensor:
     """At least the noise of each token of the block: 53.48 - log2(2^32 - (word | 1)) bits, as int32."""
     distance = tl.minimum((block_word ^ 0xFFFFFFFF) | 1, 0x7FFFFFFF).to(tl.int32)
     # A float's bits, read as an integer, never exceed its logarithm.
-    return MAX_NOISE - 2 * (distance.to(tl.float32).to(tl.int32, bitcast=True) - (127 << 23))
+    return ((127 << 23) - distance.to(tl.float32).to(tl.int32, bitcast=True)) * 2 + MAX_NOISE

@@ -10,11 +10,11 @@ import triton.language as tl
 from .order import INFINITY, KEEP_NONE, NO_KEY, key_of
 from .room import Room
 from .row import Row, load_blocks
-from .stream import Pair, Weigher, weight
+from .stream import Weigher, weight
 
 
 @triton.jit
-def load_maxima(row: Row, room: Room, blocks: tl.tensor) -> Pair:
+def load_maxima(row: Row, room: Room, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each block's largest logit, and a key that is 0 to 31 above that of its first token in the order."""
     maxima = tl.load(room.maxima + blocks, blocks < row.blocks, -INFINITY)
     return maxima, key_of(maxima, blocks * 32)
@@ -52,15 +52,17 @@ def list_blocks(row: Row, room: Room, cut: tl.tensor, SIZES: tl.constexpr) -> tl
 
 
 @triton.jit
-def load_listed(row: Row, room: Room, listed: tl.tensor, start: tl.tensor, SIZES: tl.constexpr) -> Pair:
+def load_listed(
+    row: Row, room: Room, listed: tl.tensor, start: tl.tensor, SIZES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The logits and keys of `visit` listed blocks."""
     turns = start + tl.arange(0, SIZES.visit)
-    blocks = tl.load(room.listed + turns, (turns < listed) & (listed < row.blocks), row.blocks)
+    blocks = tl.load(room.listed + turns, turns < tl.where(listed < row.blocks, listed, 0), row.blocks)
     return load_blocks(row, tl.where(listed < row.blocks, blocks, turns))
 
 
 @triton.jit
-def measure(row: Row, room: Room, weigher: Weigher, cut: tl.tensor, SIZES: tl.constexpr) -> Pair:
+def measure(row: Row, room: Room, weigher: Weigher, cut: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The number and the weight of the tokens that the cut keeps."""
     listed = list_blocks(row, room, cut, SIZES)
     counts = tl.full((SIZES.visit,), 0, tl.int32)

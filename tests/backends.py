@@ -1,6 +1,6 @@
 """The backends under test. `target.sample(...)` takes CPU tensors, runs where the backend does, and returns CPU tensors."""
 
-import importlib
+import importlib.util
 from dataclasses import dataclass
 
 import pytest
@@ -25,6 +25,8 @@ class Target:
         simulated = name in ("triton", "cuda") and not on_gpu
         if name == "cuda" and simulated:
             name = importlib.import_module("emulator").register()
+        if name == "triton" and simulated and importlib.util.find_spec("triton"):
+            importlib.import_module("triton_interpreter")
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         if reason := _backends.why_not(name, device):
             pytest.skip(f"{name}: {reason}")
