@@ -45,7 +45,10 @@ template <class Operation> ROWSEED_STEP uint64_t reduce(uint64_t value, Scope sc
   value = Operation::in_warp(value);
   if (lane_index() == 0)
     partials[warp_index()] = value;
-  alone ? block_barrier() : cluster_barrier();
+  if (alone)
+    block_barrier();
+  else
+    cluster_barrier();
   value = 0;
   if (lane_index() < kWarps)
     value = alone ? partials[lane_index()] : across_team<Operation>(partials[lane_index()]);

@@ -1,36 +1,37 @@
 # The `cuda` backend's extension. Where no nvcc can build it, the package is built without it.
 include(CheckLanguage)
 
-set(cuda_targets 80-real 90-real 100-real)
-if(DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(cuda_targets ${CMAKE_CUDA_ARCHITECTURES})
-  set(cuda_targets_given ON)
-elseif(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+# Read before enable_language, which sets a default of its own.
+set(cuda_targets ${CMAKE_CUDA_ARCHITECTURES})
+if(NOT cuda_targets)
   set(cuda_targets $ENV{CUDAARCHS})
-  set(cuda_targets_given ON)
 endif()
 
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
-  message(STATUS "rowseed: no working nvcc, so no cuda backend")
+  message(STATUS "rowseed: no cuda backend, since no nvcc works here")
   return()
 endif()
 enable_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" OR CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
-  message(STATUS "rowseed: the cuda backend needs nvcc 12.0 or later, so it is left out")
+  message(STATUS "rowseed: no cuda backend, since it needs nvcc 12.0 or later")
   return()
 endif()
 
-if(NOT cuda_targets_given)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-    list(REMOVE_ITEM cuda_targets 100-real)
+if(NOT cuda_targets)
+  # The driver compiles the PTX for any later GPU.
+  set(cuda_targets 80-real 90)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_targets)
+  if(known_targets MATCHES "sm_100")
+    list(APPEND cuda_targets 100-real)
   endif()
-  # The driver compiles this PTX for any later GPU.
-  list(APPEND cuda_targets 90-virtual)
 endif()
+# So that a second configuration finds these, and not that default.
+set(CMAKE_CUDA_ARCHITECTURES "${cuda_targets}" CACHE STRING "CUDA architectures" FORCE)
+message(STATUS "rowseed: cuda backend for ${cuda_targets}")
 
 nanobind_add_module(cuda STABLE_ABI NOMINSIZE ${CMAKE_CURRENT_LIST_DIR}/module.cpp ${CMAKE_CURRENT_LIST_DIR}/kernel.cu)
 # The static runtime looks for the driver at its first call, so the extension imports without one.
-set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${cuda_targets}" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+set_target_properties(cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)
 install(TARGETS cuda LIBRARY DESTINATION rowseed/_native)

@@ -8,7 +8,8 @@
 
 namespace rowseed::cuda {
 
-constexpr uint32_t kMaxShortTopK = kListSize / 2;
+// A top-k up to the first is always sorted as a list. One up to the second is sorted where its cut is needed.
+constexpr uint32_t kShortTopK = 200, kListedTopK = kListSize / 2;
 // A try leaves a uniform share of the weight, so at this top-p 94% of rows pass within kMaxTries.
 constexpr float kLeastTriedTopP = 1.0f / 64;
 constexpr uint32_t kMaxTries = 8;
@@ -23,12 +24,12 @@ struct Drawn {
   Key cut;
 };
 
-ROWSEED_DEVICE bool has_short_top_k(const Settings &settings) {
-  return settings.top_k > 0 && settings.top_k <= kMaxShortTopK;
+ROWSEED_DEVICE bool has_top_k_up_to(uint32_t limit) {
+  return shared().settings.top_k > 0 && shared().settings.top_k <= limit;
 }
 
-ROWSEED_DEVICE uint64_t total_weight(Weigher weigher, Key cut, Wants wants) {
-  return wants.live_total && cut == kEveryLiveToken ? wants.live_total : weigh_tokens(weigher, cut);
+ROWSEED_DEVICE uint64_t total_weight(Key cut, Wants wants) {
+  return wants.live_total && cut == kEveryLiveToken ? wants.live_total : weigh_tokens(shared().weigher, cut);
 }
 
 // A budget of 1 keeps just the first token.
@@ -36,42 +37,42 @@ ROWSEED_DEVICE uint64_t top_p_budget(uint64_t total) {
   return uint64_t(greater<int64_t>(shared().settings.top_p_threshold(total), 1));
 }
 
-ROWSEED_DEVICE Drawn draw_from_list(Weigher weigher, Wants wants) {
+ROWSEED_STEP Drawn draw_from_list(Wants wants) {
   note(kShortList);
   const Settings &settings = shared().settings;
-  const uint32_t length = list_next(weigher, kEveryLiveToken, uint32_t(settings.top_k));
+  const uint32_t length = list_next(kEveryLiveToken, uint32_t(settings.top_k));
   const uint64_t least = settings.min_p_weight();
   uint32_t count = least ? 0 : length;
   uint64_t total = 0;
   ROWSEED_ROLLED
   for (uint32_t base = 0; base < length; base += kThreads) {
     const uint32_t i = base + thread_index();
-    const uint64_t own = i < length ? weigher(logit_of(shared().list[i])) : 0;
+    const uint64_t own = i < length ? shared().weigher(logit_of(shared().list[i])) : 0;
     total += own >= least || settings.filter_order != kMinPFirst ? own : 0;
     if (least)
       count += block_count(own >= least);
   }
   if (settings.top_p < 1) {
-    total = settings.filter_order == kJoint ? total_weight(weigher, kEveryLiveToken, wants) //
+    total = settings.filter_order == kJoint ? total_weight(kEveryLiveToken, wants) //
                                             : reduce<Sum>(total, kInBlock);
-    count = count_within(weigher, top_p_budget(total), count);
+    count = count_within(top_p_budget(total), count);
   }
-  return {wants.token ? race_list(weigher, count) : 0, shared().list[count - 1]};
+  return {wants.token ? race_list(count) : 0, shared().list[count - 1]};
 }
 
 enum Verdict { kKept, kDropped, kUnsure };
 
 // Whether top-p keeps a token, given the cut that keeps those before it. Z is the weight that `total_cut` keeps, and
 // `total` is what is known of it so far. Most tokens pass against the part of Z that the maxima show.
-ROWSEED_DEVICE Verdict check_top_p(Weigher weigher, Key earlier, Key total_cut, Interval &total) {
-  const Estimate estimate = estimate_weights(weigher, earlier, total_cut);
+ROWSEED_DEVICE Verdict check_top_p(Key earlier, Key total_cut, Interval &total) {
+  const Estimate estimate = estimate_weights(earlier, total_cut);
   const Interval before = around(estimate.kept);
   if (estimate.kept == 0 || before.high < top_p_budget(around(estimate.kept + estimate.rest).low)) {
     note(kPassedOnMaxima);
     return kKept;
   }
   if (total.high == 0)
-    total = around(estimate_weights(weigher, total_cut, total_cut).kept);
+    total = around(estimate_weights(total_cut, total_cut).kept);
   if (before.high < top_p_budget(total.low)) {
     note(kPassedOnTotal);
     return kKept;
@@ -81,20 +82,20 @@ ROWSEED_DEVICE Verdict check_top_p(Weigher weigher, Key earlier, Key total_cut, 
 
 // Top-p, and top-k if `check_rank`, without finding their cuts: races, and checks what comes before the winner. If
 // that is too much, only earlier tokens can be kept, and they race again. Returns kLastId if that settles nothing.
-ROWSEED_DEVICE uint32_t race_and_check(Weigher weigher, Key cut, Key total_cut, bool check_rank, Wants wants) {
+ROWSEED_DEVICE uint32_t race_and_check(Key cut, Key total_cut, bool check_rank, Wants wants) {
   const Settings &settings = shared().settings;
   Interval total = {};
   if (total_cut == kEveryLiveToken)
     total = {wants.live_total, wants.live_total};
   ROWSEED_ROLLED
   for (uint32_t tries = 0; tries < kMaxTries; ++tries) {
-    const uint32_t winner = race(weigher, cut);
+    const uint32_t winner = race(cut);
     cut = key_of(read_logit(winner), winner) + 1;
     Verdict verdict = kKept;
     if (check_rank)
       verdict = count_tokens(cut) < settings.top_k ? kKept : kDropped;
     if (verdict == kKept && settings.top_p < 1)
-      verdict = check_top_p(weigher, cut, total_cut, total);
+      verdict = check_top_p(cut, total_cut, total);
     if (verdict == kKept) {
       if (check_rank)
         note(kPassedOnRank);
@@ -110,21 +111,11 @@ ROWSEED_DEVICE uint32_t race_and_check(Weigher weigher, Key cut, Key total_cut, 
   return kLastId;
 }
 
-// Only what is wanted of the result has a meaning.
-ROWSEED_STEP Drawn draw(Key summit, Wants wants) {
+ROWSEED_STEP Drawn draw_by_cuts(Wants wants) {
   const Settings &settings = shared().settings;
-  const Weigher weigher = {logit_of(summit), settings.scale()};
-  if (settings.greedy(weigher.top)) {
-    note(kGreedy);
-    const uint32_t token = first_token(summit);
-    return {token, key_of(weigher.top, token)};
-  }
-  if (has_short_top_k(settings))
-    return draw_from_list(weigher, wants);
-
   const bool has_top_k = settings.top_k > 0 && settings.top_k < shared().source.vocab, has_top_p = settings.top_p < 1;
-  const Prefix top_k = {weigher, uint64_t(settings.top_k), false};
-  Key cut = weight_cut(weigher, settings.min_p_weight());
+  const Prefix top_k = {uint64_t(settings.top_k), false};
+  Key cut = weight_cut(settings.min_p_weight());
   Key total_cut = settings.filter_order == kMinPFirst ? cut : kEveryLiveToken;
   const bool top_k_limits_total = has_top_k && has_top_p && settings.filter_order != kJoint;
   if (top_k_limits_total) {
@@ -134,13 +125,25 @@ ROWSEED_STEP Drawn draw(Key summit, Wants wants) {
   const bool top_k_pending = has_top_k && !top_k_limits_total;
 
   if ((top_k_pending || has_top_p) && !wants.cut && settings.top_p >= kLeastTriedTopP)
-    if (const uint32_t token = race_and_check(weigher, cut, total_cut, top_k_pending, wants); token != kLastId)
+    if (const uint32_t token = race_and_check(cut, total_cut, top_k_pending, wants); token != kLastId)
       return {token, 0};
   if (top_k_pending)
     cut = exact_cut(top_k, cut);
   if (has_top_p)
-    cut = exact_cut({weigher, top_p_budget(total_weight(weigher, total_cut, wants)), true}, cut);
-  return {wants.token ? race(weigher, cut) : 0, cut};
+    cut = exact_cut({top_p_budget(total_weight(total_cut, wants)), true}, cut);
+  return {wants.token ? race(cut) : 0, cut};
+}
+
+// Only what is wanted of the result has a meaning.
+ROWSEED_DEVICE Drawn draw(Key summit, Wants wants) {
+  const Settings &settings = shared().settings;
+  if (settings.greedy(logit_of(summit))) {
+    note(kGreedy);
+    const uint32_t token = first_token(summit);
+    return {token, key_of(logit_of(summit), token)};
+  }
+  const bool needs_cut = wants.cut || settings.top_p < 1;
+  return has_top_k_up_to(needs_cut ? kListedTopK : kShortTopK) ? draw_from_list(wants) : draw_by_cuts(wants);
 }
 
 } // namespace rowseed::cuda

@@ -8,7 +8,6 @@ namespace rowseed::cuda {
 
 // A prefix of the order: the tokens that have less than `budget` before them, by count or by weight.
 struct Prefix {
-  Weigher weigher;
   uint64_t budget; // at least 1
   bool by_weight;
 };
@@ -89,12 +88,12 @@ ROWSEED_STEP uint32_t gather(Key low, Key high) {
 }
 
 // How many of the list's first `length` tokens have less than `budget` of the list's weight before them.
-ROWSEED_STEP uint32_t count_within(Weigher weigher, uint64_t budget, uint32_t length) {
+ROWSEED_STEP uint32_t count_within(uint64_t budget, uint32_t length) {
   uint64_t earlier = 0;
   uint32_t count = 0;
   for (uint32_t base = 0; base < length; base += kThreads) {
     const uint32_t i = base + thread_index();
-    const Scan scan = block_scan(i < length ? weigher(logit_of(shared().list[i])) : 0);
+    const Scan scan = block_scan(i < length ? shared().weigher(logit_of(shared().list[i])) : 0);
     count += block_count(i < length && earlier + scan.before < budget);
     earlier += scan.total;
   }

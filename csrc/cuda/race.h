@@ -24,25 +24,26 @@ ROWSEED_DEVICE void bound_noise() {
 }
 
 // A height, from that of the first token. The first token is always kept, so the winner's score is then above 0.
-ROWSEED_DEVICE int64_t lead(Weigher weigher, float logit) {
+ROWSEED_DEVICE int64_t lead(float logit) {
+  const Weigher &weigher = shared().weigher;
   return height(logit, weigher.scale) - height(weigher.top, weigher.scale);
 }
 
 // A token's score and id in the form of a key, so that the largest wins. 0 for one that cannot win.
-ROWSEED_STEP Key entry_of_token(Weigher weigher, float logit, uint32_t id) {
+ROWSEED_STEP Key entry_of_token(float logit, uint32_t id) {
   const uint64_t seed = shared().settings.seed, offset = shared().settings.offset;
   const uint64_t first = exponential(word(seed, offset, kBlockLane, id / kGroup));
   const uint64_t later = exponential(word(seed, offset, kTokenLane, id));
   const bool at_spot = (word(seed, offset, kSpotLane, id / kGroup) ^ id) % kGroup == 0;
-  const int64_t score = lead(weigher, logit) + noise(first, at_spot ? 0 : later);
+  const int64_t score = lead(logit) + noise(first, at_spot ? 0 : later);
   return score > 0 ? Key(score) << 32 | ~id : 0;
 }
 
-ROWSEED_DEVICE uint32_t race_list(Weigher weigher, uint32_t length) {
+ROWSEED_DEVICE uint32_t race_list(uint32_t length) {
   Key best = 0;
   ROWSEED_ROLLED
   for (uint32_t i = thread_index(); i < length; i += kThreads)
-    best = greater(best, entry_of_token(weigher, logit_of(shared().list[i]), id_of(shared().list[i])));
+    best = greater(best, entry_of_token(logit_of(shared().list[i]), id_of(shared().list[i])));
   return id_of(reduce<Max>(best, kInBlock));
 }
 
@@ -51,7 +52,8 @@ ROWSEED_DEVICE uint32_t group_noise_bound(uint32_t group) {
 }
 
 // Each warp scores its most promising group. The best of those is the winner, or close to it.
-ROWSEED_DEVICE Key set_the_pace(Weigher weigher, Key cut) {
+ROWSEED_DEVICE Key set_the_pace(Key cut) {
+  const Weigher weigher = shared().weigher;
   const Slice &slice = shared().slice;
   Key favourite = 0;
   ROWSEED_ROLLED
@@ -65,13 +67,13 @@ ROWSEED_DEVICE Key set_the_pace(Weigher weigher, Key cut) {
   if (favourite) {
     const uint32_t id = id_of(favourite) + lane_index();
     if (const float logit = read_logit(id); key_of(logit, id) >= cut)
-      entry = entry_of_token(weigher, logit, id);
+      entry = entry_of_token(logit, id);
   }
   return reduce<Max>(entry);
 }
 
 // A bit for each token of a chunk whose score may reach `pace`.
-ROWSEED_DEVICE uint32_t contenders(Weigher weigher, const Chunk &chunk, int64_t pace) {
+ROWSEED_DEVICE uint32_t contenders(const Chunk &chunk, int64_t pace) {
   const uint64_t seed = shared().settings.seed, offset = shared().settings.offset;
   const uint32_t group = chunk.id / kGroup;
   const uint32_t spot = word(seed, offset, kSpotLane, group) % kGroup - chunk.id % kGroup;
@@ -83,28 +85,28 @@ ROWSEED_DEVICE uint32_t contenders(Weigher weigher, const Chunk &chunk, int64_t 
     ROWSEED_UNROLL
     for (uint32_t j = base; j < base + 4; ++j) {
       const int32_t bound = j == spot ? most : lesser(most, int32_t(noise_bound(four.word[j - base]) - kLaterDrop));
-      bits |= uint32_t(chunk.logits[j] > -kInfinity && lead(weigher, chunk.logits[j]) + bound >= pace) << j;
+      bits |= uint32_t(chunk.logits[j] > -kInfinity && lead(chunk.logits[j]) + bound >= pace) << j;
     }
   }
   return bits;
 }
 
-ROWSEED_STEP uint32_t race(Weigher weigher, Key cut) {
+ROWSEED_STEP uint32_t race(Key cut) {
   note(kRace);
   const Slice &slice = shared().slice;
-  Key best = set_the_pace(weigher, cut);
+  Key best = set_the_pace(cut);
   visit(
       cut,
       [&](uint32_t group) {
         return slice.best_key(group) >= cut &&
-               lead(weigher, slice.maxima[group]) + group_noise_bound(group) >= int64_t(best >> 32);
+               lead(slice.maxima[group]) + group_noise_bound(group) >= int64_t(best >> 32);
       },
       [&](const Chunk &chunk) {
         if (chunk.id == Chunk::kIdle)
           return;
-        for (uint32_t left = contenders(weigher, chunk, best >> 32); left; left &= left - 1)
+        for (uint32_t left = contenders(chunk, best >> 32); left; left &= left - 1)
           if (const uint32_t id = chunk.id + lowest_bit(left); id != id_of(best))
-            best = greater(best, entry_of_token(weigher, read_logit(id), id));
+            best = greater(best, entry_of_token(read_logit(id), id));
       });
   return id_of(reduce<Max>(best));
 }

@@ -37,17 +37,17 @@ ROWSEED_DEVICE void write_no_token(const Call &call) {
 }
 
 // The first `top_n` tokens of those that `counted` keeps, a list at a time.
-ROWSEED_DEVICE void write_top(const Call &call, Weigher weigher, Key counted, uint64_t total) {
+ROWSEED_DEVICE void write_top(const Call &call, Key counted, uint64_t total) {
   uint32_t done = 0;
   Key previous = 0;
   while (done < call.top_n) {
     const uint32_t wanted = lesser(call.top_n - done, kListSize);
-    const uint32_t length = list_next(weigher, counted, wanted, done, previous);
+    const uint32_t length = list_next(counted, wanted, done, previous);
     ROWSEED_ROLLED
     for (uint32_t i = thread_index(); i < length && team_rank() == 0; i += kThreads) {
       const Key key = shared().list[i];
       call.top_tokens.store(int64_t(id_of(key)), shared().request, done + i);
-      call.top_logprobs.store(weigher.logprob(logit_of(key), total), shared().request, done + i);
+      call.top_logprobs.store(shared().scorer.logprob(logit_of(key), total), shared().request, done + i);
     }
     done += length;
     if (length < wanted)
@@ -60,29 +60,33 @@ ROWSEED_DEVICE void write_top(const Call &call, Weigher weigher, Key counted, ui
 ROWSEED_DEVICE void finish_row(const Call &call, Key summit) {
   const Settings &settings = shared().settings;
   const bool scored = call.logprobs.data, filtered = scored && call.mode == kFiltered;
-  const Weigher weigher = {logit_of(summit), settings.scale(call.mode)};
+  if (thread_index() == 0) {
+    shared().weigher = {logit_of(summit), settings.scale()};
+    shared().scorer = {logit_of(summit), settings.scale(call.mode)};
+  }
+  block_barrier();
   // This sum comes first because top-p can use it.
-  uint64_t total = scored && !filtered ? weigh_tokens(weigher, kEveryLiveToken) : 0;
+  uint64_t total = scored && !filtered ? weigh_tokens(shared().scorer, kEveryLiveToken) : 0;
   const Drawn drawn = draw(summit, {call.tokens.data != nullptr, call.counts.data || filtered, //
-                                    weigher.scale == settings.scale() ? total : 0});
+                                    shared().scorer.scale == shared().weigher.scale ? total : 0});
   keep_token(drawn.token);
   if (call.counts.data)
     write(call.counts, int64_t(count_tokens(drawn.cut)));
   if (!scored)
     return;
   if (filtered)
-    total = weigh_tokens(weigher, drawn.cut);
+    total = weigh_tokens(shared().scorer, drawn.cut);
   const float logit = read_logit(drawn.token);
-  write(call.logprobs, weigher.logprob(logit, total));
+  write(call.logprobs, shared().scorer.logprob(logit, total));
   write(call.ranks, int64_t(count_tokens(key_of(logit, drawn.token))));
-  write_top(call, weigher, filtered ? drawn.cut : kEveryLiveToken, total);
+  write_top(call, filtered ? drawn.cut : kEveryLiveToken, total);
 }
 
-ROWSEED_STEP void run_row(const Call &call) {
+ROWSEED_DEVICE void run_row(const Call &call) {
   const Settings &settings = shared().settings;
   Key summit = 0;
   if (settings.valid()) {
-    if (call.tokens.data && !settings.cold() && !has_short_top_k(settings))
+    if (call.tokens.data && !settings.cold() && !has_top_k_up_to(kShortTopK))
       bound_noise();
     summit = survey();
   }

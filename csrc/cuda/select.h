@@ -64,7 +64,7 @@ struct Tally {
       if (to_bin != bin)
         flush();
       bin = to_bin;
-      pending += prefix.weigher(logit);
+      pending += shared().weigher(logit);
     }
   }
 };
@@ -96,7 +96,7 @@ struct Narrowed {
 // only the groups' maxima take part, and no logit is read.
 template <bool kMaxima> ROWSEED_STEP Narrowed narrow(Prefix prefix, Key floor, uint32_t few) {
   Shared &block = shared();
-  Range range = {floor, key_of(prefix.weigher.top, 0)};
+  Range range = {floor, key_of(shared().weigher.top, 0)};
   // Each pass after the first takes at least 8 bits off the range, and no two tokens share a key.
   constexpr uint32_t kMaxPasses = 1 + 64 / 8;
   ROWSEED_ROLLED
@@ -148,13 +148,13 @@ ROWSEED_STEP Key exact_cut(Prefix prefix, Key floor) {
   if (last.budget == 0)
     return last.range.low;
   const uint32_t length = gather(last.range.low, last.range.high);
-  return shared().list[(prefix.by_weight ? count_within(prefix.weigher, last.budget, length) : last.budget) - 1];
+  return shared().list[(prefix.by_weight ? count_within(last.budget, length) : last.budget) - 1];
 }
 
 // Makes the list the next `wanted` tokens of those that `floor` keeps, after the first `done`, the last of which has
 // the key `previous`. Returns how many there are.
-ROWSEED_STEP uint32_t list_next(Weigher weigher, Key floor, uint32_t wanted, uint32_t done = 0, Key previous = 0) {
-  const Prefix prefix = {weigher, done + wanted, false};
+ROWSEED_STEP uint32_t list_next(Key floor, uint32_t wanted, uint32_t done = 0, Key previous = 0) {
+  const Prefix prefix = {done + wanted, false};
   const Key high = previous - 1;
   if (done == 0) {
     if (const uint32_t length = gather(loose_cut(prefix, floor), high); length <= kListSize)
@@ -165,7 +165,8 @@ ROWSEED_STEP uint32_t list_next(Weigher weigher, Key floor, uint32_t wanted, uin
 }
 
 // `Weigher::cut_at`, with a probe for each thread: four rounds for its 32.
-ROWSEED_DEVICE Key weight_cut(Weigher weigher, uint64_t least) {
+ROWSEED_DEVICE Key weight_cut(uint64_t least) {
+  const Weigher weigher = shared().weigher;
   if (least == 0)
     return kEveryLiveToken;
   uint32_t low = level_of(-kLargest), span = level_of(weigher.top) - low;

@@ -54,7 +54,8 @@ struct Estimate {
 };
 
 // About a third of the work of exact weights.
-ROWSEED_STEP Estimate estimate_weights(Weigher weigher, Key cut, Key outer_cut) {
+ROWSEED_STEP Estimate estimate_weights(Key cut, Key outer_cut) {
+  const Weigher weigher = shared().weigher;
   const float bits_per_logit = weigher.scale * (1.0f / kUnitsPerBit);
   const auto share_of = [&](float logit) { return rough_exp2((logit - weigher.top) * bits_per_logit); };
   uint64_t kept = 0, rest = 0;

@@ -46,6 +46,15 @@ def _controls():
     return ctypes.CDLL(load_extension().__file__)
 
 
+class Counters(ctypes.Structure):
+    _fields_ = (("launches", ctypes.c_uint64), ("loaded_bytes", ctypes.c_uint64))
+
+
+def counters():
+    """Of the latest call."""
+    return Counters.in_dll(_controls(), "counters")
+
+
 _numbers = itertools.count()
 
 

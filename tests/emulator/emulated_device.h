@@ -68,7 +68,7 @@ inline void load_wide(const char *address, uint32_t *words) {
   memcpy(words, address, 16);
 }
 
-inline void prefetch(const char *address) { emulator::check_load(address, 1); }
+inline void prefetch(const char *address) { emulator::check_load(address, 0); }
 
 inline uint32_t count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline uint32_t lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }

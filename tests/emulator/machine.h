@@ -39,6 +39,12 @@ struct Meeting {
   uint32_t sum, largest, values[kWarp];
 };
 
+// Since the last `configure`. `Counters` in __init__.py has the same fields.
+struct Counters {
+  uint64_t launches, loaded_bytes;
+};
+
+extern "C" __attribute__((visibility("default"))) Counters counters;
 extern Thread *current;
 extern Grid grid;
 

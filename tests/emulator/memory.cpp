@@ -119,8 +119,9 @@ void check_load(const char *address, size_t size) {
   const auto inside = [&](Extent extent) { return address >= extent.begin && address + size <= extent.end; };
   if (!inside(logits) && !inside(allowed))
     fail("a load of %zu bytes outside the logits and the mask", size);
-  if (uintptr_t(address) % size)
+  if (size && uintptr_t(address) % size)
     fail("a misaligned load of %zu bytes", size);
+  counters.loaded_bytes += size;
 }
 
 #define ROWSEED_HOOKS(size)                                                                                            \

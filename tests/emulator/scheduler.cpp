@@ -16,6 +16,7 @@ namespace rowseed::emulator {
 
 Thread *current;
 Grid grid;
+Counters counters;
 
 namespace {
 
@@ -185,6 +186,7 @@ void run_grid(void (*kernel)(const Call &), const Call &call, uint32_t clusters,
   const std::lock_guard lock(one_launch);
   if (clusters == 0 || shape.team * shape.width - 1 >= kMaxCluster || std::min(shape.team, shape.width) != 1)
     throw std::runtime_error("no GPU takes a grid of this shape");
+  ++counters.launches;
   running_kernel = kernel, running_call = &call;
   threads = shape.team * shape.width * kThreads;
   grid = {shape, 0, random_numbers() % 2 == 0};
@@ -199,6 +201,7 @@ extern "C" __attribute__((visibility("default"))) void configure(Schedule order,
   schedule = order;
   random_numbers.seed(seed + 1);
   removed_barrier = barrier;
+  counters = {};
 }
 
 } // namespace rowseed::emulator
