@@ -52,6 +52,13 @@ template <class Visit> ROWSEED_INLINE void for_each_bit(uint32_t bits, Visit vis
     visit(__builtin_ctz(bits));
 }
 
+// The same, faster where all the bits are often set.
+template <class Visit> ROWSEED_INLINE void for_many_bits(uint32_t bits, Visit visit) {
+  if (bits != kAllBits)
+    return for_each_bit(bits, visit);
+  _Pragma("GCC unroll 8") for (int i = 0; i < kBlock; ++i) visit(i);
+}
+
 constexpr int bytes_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
 ROWSEED_INLINE Logits load_block(const char *address, Dtype dtype) {

@@ -35,7 +35,7 @@ public:
 
   Cut kept() {
     if (top_k_open_)
-      close_top_k(prefix_of_count(row_, settings_.top_k));
+      close_top_k(prefix_of_count(row_, settings_.top_k, cut_.logit));
     if (top_p_open_)
       close_top_p(top_p_of_row());
     return cut_;
@@ -45,12 +45,12 @@ public:
   Key draw() {
     if (greedy_)
       return key_of(cut_.logit, uint32_t(cut_.last_id));
-    Cut runners = cut_;
     for (int tries = 0; tries < kTries; ++tries) {
-      const Key winner = Race(row_, settings_, runners).winner();
-      runners = Cut::before(winner);
-      if (top_k_keeps_next(runners) && top_p_keeps_next(runners))
+      const Key winner = Race(row_, settings_, cut_).winner();
+      const Cut before = Cut::before(winner);
+      if (top_k_keeps_next(before) && top_p_keeps_next(before))
         return winner;
+      cut_ = before;
       row_.routes |= kRaceAgain;
     }
     row_.routes |= kOutOfTries;
@@ -92,7 +92,7 @@ private:
   Cut top_p_of_row() {
     // The last kept token and those after it weigh more than the rest of the total, and none outweighs it.
     const uint64_t allowed = budget(total()), least = (total() - allowed) / row_.columns;
-    return prefix_reaching(row_, allowed, logit_of(weigher_.cut_at(least)), &weigher_);
+    return prefix_reaching(row_, allowed, std::max(cut_.logit, logit_of(weigher_.cut_at(least))), &weigher_);
   }
 
   bool top_k_keeps_next(Cut before) {
@@ -105,6 +105,11 @@ private:
   bool top_p_keeps_next(Cut before) {
     if (!top_p_open_)
       return true;
+    // Counting is far cheaper than weighing, and no token before this one weighs less than it does.
+    if (total_ && count_within(row_, before) * weigher_(before.logit) >= budget(total_)) {
+      row_.routes |= kCheckOnCount;
+      return false;
+    }
     const uint64_t weight = weight_within(row_, weigher_, before);
     // A part of the total gives a budget that is no larger.
     if (!total_ && (weight == 0 || weight < budget(weight_of_maxima(row_, weigher_, in_total_)))) {
@@ -120,8 +125,8 @@ private:
   const Weigher weigher_;
   const bool greedy_;
   bool top_k_open_, top_p_open_; // on, and not yet part of cut_
-  Cut cut_, in_total_;
-  uint64_t total_ = 0; // top-p's Z, once it is known
+  Cut cut_, in_total_;           // the kept set is within cut_
+  uint64_t total_ = 0;           // top-p's Z, once it is known
 };
 
 } // namespace rowseed::cpu

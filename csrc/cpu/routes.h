@@ -17,8 +17,9 @@ enum Route : uint32_t {
   kCheckRank = 1 << 8,
   kCheckOnMaxima = 1 << 9,
   kCheckOnTotal = 1 << 10,
-  kRaceAgain = 1 << 11,
-  kOutOfTries = 1 << 12,
+  kCheckOnCount = 1 << 11,
+  kRaceAgain = 1 << 12,
+  kOutOfTries = 1 << 13,
 };
 
 } // namespace rowseed::cpu

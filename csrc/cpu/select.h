@@ -112,6 +112,23 @@ struct Band {
     return count;
   }
 
+  // The narrowest band with the same tokens, of which there is at least one.
+  Band tightened(Row &row) const {
+    Uints least = every<Uints>(high - low), most{};
+    visit(row, [&](int, const Logits &, const Block<Uints> &rises, uint32_t bits) ROWSEED_LAMBDA {
+      ROWSEED_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        least = lesser(rises.part[p], least);
+        most = greater(select(bits >> p * kLanes, rises.part[p], Uints{}), most);
+      }
+      return true;
+    });
+    Band band{high, low};
+    for (int i = 0; i < kLanes; ++i)
+      band = {std::min(band.low, low + least[i]), std::max(band.high, low + most[i])};
+    return band;
+  }
+
   // sums[bin] is the count, or with a weigher the weight, of the tokens with (level - low) >> shift == bin.
   std::vector<uint64_t> histogram(Row &row, int shift, const Weigher *weigher) const {
     // Neighbours add to different copies, so that equal logits do not wait on one counter.
@@ -125,12 +142,12 @@ struct Band {
         return true;
       const auto places = by_part([&](int p) ROWSEED_LAMBDA { return (rises.part[p] >> shift) * kCopies + copy; });
       if (!weigher) {
-        for_each_bit(bits, [&](int i) ROWSEED_LAMBDA { ++counters[places[i]]; });
+        for_many_bits(bits, [&](int i) ROWSEED_LAMBDA { ++counters[places[i]]; });
         return true;
       }
       const Logits inside = only(bits, logits);
       const auto weights = by_part([&](int p) ROWSEED_LAMBDA { return weights_of(*weigher, inside.part[p]); });
-      for_each_bit(bits, [&](unsigned i) ROWSEED_LAMBDA {
+      for_many_bits(bits, [&](unsigned i) ROWSEED_LAMBDA {
         counters[places[i]] += weights.part[i / kLanes].half[i % 2][i % kLanes / 2];
       });
       return true;
@@ -158,6 +175,7 @@ inline Cut prefix_reaching(Row &row, uint64_t budget, float floor, const Weigher
           return Cut::through(keys[i]);
       return {floor};
     }
+    band = band.tightened(row);
     if (band.low == band.high) {
       row.routes |= kSelectAmongTies;
       const float logit = logit_at(band.low);
@@ -178,7 +196,10 @@ inline Cut prefix_reaching(Row &row, uint64_t budget, float floor, const Weigher
   }
 }
 
-inline Cut prefix_of_count(Row &row, int64_t count) { return prefix_reaching(row, count, floor_of(row, count)); }
+// The first `count` tokens, less any below `floor`.
+inline Cut prefix_of_count(Row &row, int64_t count, float floor = -kLargest) {
+  return prefix_reaching(row, count, std::max(floor, floor_of(row, count)));
+}
 
 // The first `count` tokens, which is at least 1, in order; or all that are live.
 inline void find_leaders(Row &row, int64_t count, std::vector<Key> &leaders) {

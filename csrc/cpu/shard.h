@@ -81,10 +81,13 @@ inline uint32_t weigh(int threads, const Batch &batch, const Array &cuts, const 
 inline uint32_t histogram(int threads, const Batch &batch, int64_t bins, const Array &floors, const Array &lows,
                           int shift, const Array &top, const Array &scale, const Array &sums) {
   return for_each_row(threads, batch, [&](Sampler &sampler, int64_t b, int64_t t) {
-    const int64_t low = lows.integer(b, t) + kLevelSign, floor = floors.integer(b, t) + kLevelSign;
+    const int64_t low = lows.integer(b, t) + kLevelSign;
+    int64_t floor = floors.integer(b, t) + kLevelSign;
     const int64_t high = std::min<int64_t>(low + (bins << shift) - 1, level_of(kLargest));
     if (std::max(low, floor) > high || !sampler.open(b, t))
       return;
+    if (!top.data && sampler.settings.top_k > 0)
+      floor = std::max<int64_t>(floor, level_of(floor_of(sampler.row, sampler.settings.top_k)));
     const Weigher weigher = top.data ? Weigher{top.real(b, t), scale.real(b, t)} : Weigher{};
     const auto add = [&](int64_t from, int64_t to) {
       if (from > to)
