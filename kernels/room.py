@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .row import Row, aligned
+from .row import Row
 
 # The int64 fields that `choose` leaves for the launch after it. TOP and SCALE hold a float32's bits.
 RECORD = tl.constexpr(6)
@@ -32,10 +32,10 @@ class Room(NamedTuple):
 
 
 def room_words(stop: int, sizes: Sizes) -> int:
-    """The int64 words of one row: an even number, so that each row's maxima are aligned."""
+    """The int64 words of one row."""
     blocks = (stop + 127) // 128 * 4
     words: int = RECORD.value + blocks // 2 + (blocks + 7) // 8 + sizes.few + -(-blocks // sizes.tile)
-    return words + words % 2
+    return words
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def open_room(scratch: tl.tensor, words: tl.tensor, row: Row, SIZES: tl.constexp
     few = listed + ((row.blocks + 7) >> 3)
     return Room(
         record,
-        aligned((record + RECORD).to(tl.pointer_type(tl.float32))),
+        (record + RECORD).to(tl.pointer_type(tl.float32)),
         listed.to(tl.pointer_type(tl.int32)),
         few,
         (few + SIZES.few).to(tl.pointer_type(tl.float32)),

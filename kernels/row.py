@@ -78,7 +78,7 @@ def open_row(logits: tl.tensor, source: Source, number: tl.tensor, ALIGNED: tl.c
 @triton.jit
 def aligned(pointer: tl.tensor) -> tl.tensor:
     """The same pointer, which is a multiple of 16, in a form that tells the compiler so."""
-    return tl.multiple_of(pointer.to(tl.int64).to(tl.uint64) >> 4 << 4, 16).to(pointer.dtype)
+    return tl.multiple_of((pointer.to(tl.int64) & -16).to(pointer.dtype), 16)
 
 
 @triton.jit
@@ -107,16 +107,25 @@ def _allowed_words(row: Row, blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_logits(row: Row, places: tl.tensor) -> tl.tensor:
+    """float32, and -inf outside the row."""
+    pointers, inside = row.logits + places * row.stride, (places >= row.start) & (places < row.stop)
+    if row.logits.dtype.element_ty == tl.bfloat16:  # by its bits, for the reason in `widen`
+        stored = tl.load(pointers, inside, tl.full((), 0xFF80, tl.uint16).to(tl.bfloat16, bitcast=True))
+    else:
+        stored = tl.load(pointers, inside, -INFINITY)
+    return widen(stored)
+
+
+@triton.jit
 def load_stored(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[n, 32] float32 logits as they are stored, but -inf where dead; and their places. Blocks may be past the end."""
     places = places_of(blocks)
-    inside = (places >= row.start) & (places < row.stop)
-    logits = widen(tl.load(row.logits + places * row.stride, inside))
-    logits = tl.where(inside & (logits > -INFINITY), logits, -INFINITY)
+    logits = _load_logits(row, places)
     if row.masked:
         bits = tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32)
         logits = tl.where((_allowed_words(row, blocks)[:, None] & bits[None, :]) != 0, logits, -INFINITY)
-    return logits, places
+    return tl.where(logits > -INFINITY, logits, -INFINITY), places
 
 
 @triton.jit
@@ -136,13 +145,13 @@ def load_blocks(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def load_places(row: Row, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The logits and keys of any int32 places. Those outside the row are dead."""
-    live = (places >= row.start) & (places < row.stop)
-    logits = widen(tl.load(row.logits + places * row.stride, live))
+    logits = _load_logits(row, places)
+    live = logits > -INFINITY
     if row.masked:
         ids = row.first_id + places
         words = tl.load(row.allowed + (ids >> 5) * row.allowed_stride, live, 0)
         live = ((words >> (ids & 31).to(tl.uint32)) & 1) != 0
-    logits = canonical(tl.where(live & (logits > -INFINITY), logits, -INFINITY))
+    logits = canonical(tl.where(live, logits, -INFINITY))
     return logits, key_of(logits, places)
 
 

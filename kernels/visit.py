@@ -36,16 +36,28 @@ def group_bests(row: Row, room: Room, SIZES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def list_blocks(row: Row, room: Room, cut: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """Lists the blocks that reach the cut, and counts them. If they do not fit, all of the row's count as listed."""
+    DEPTH: tl.constexpr = min(SIZES.span // SIZES.few, 16)
+    LANES: tl.constexpr = SIZES.span // DEPTH
     capacity = row.blocks >> 2
     count = 0
     start = 0
     tl.debug_barrier()
     while (start < row.blocks) & (count <= capacity):
-        blocks = start + tl.arange(0, SIZES.span)
-        reach = load_maxima(row, room, blocks)[1] >= cut
-        ends = count + tl.cumsum(reach.to(tl.int32), 0)
-        tl.store(room.listed + (ends - 1), blocks, reach & (ends <= capacity))
+        # A lane notes its blocks as bits and writes them one a turn: few of a scatter's stores would be of use.
+        lanes, depths = start + tl.arange(0, LANES), tl.arange(0, DEPTH)[:, None]
+        reach = load_maxima(row, room, depths * LANES + lanes[None, :])[1] >= cut
+        notes = tl.sum(tl.where(reach, (1 << depths) + (1 << 16), 0), 0)
+        bits, found = notes & 0xFFFF, notes >> 16
+        ends = count + tl.cumsum(found, 0)
         count = tl.max(ends)
+        turns = tl.where(count <= capacity, tl.max(found), 0)
+        while turns > 0:
+            lowest = bits & -bits
+            depth = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            ends -= 1
+            tl.store(room.listed + ends, depth * LANES + lanes, bits != 0)
+            bits -= lowest
+            turns -= 1
         start += SIZES.span
     tl.debug_barrier()
     return tl.where(count <= capacity, count, row.blocks)

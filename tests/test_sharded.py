@@ -17,8 +17,7 @@ from rowseed import _known_answers
 from rowseed._batch import FILTER_ORDERS, MODES
 from rowseed.distributed import VocabShard, logprobs_sharded, sample_sharded
 
-
-AUTO = Target("auto", torch.device("cpu"), False)
+CPU = Target("cpu", torch.device("cpu"), False)
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +55,25 @@ def own_part(group, logits, slices):
 
 def draw(group, backend, logits, slices, seed, offset, settings):
     shard, local = own_part(group, logits, slices)
-    local, seed, offset, settings = _pytree.tree_map(Target(*backend).put, (local, seed, offset, settings))
-    return sample_sharded(local, shard, seed, offset, backend=backend[0], **settings).cpu()
+    local, seed, offset, settings = _pytree.tree_map(Target.or_skip(backend).put, (local, seed, offset, settings))
+    return sample_sharded(local, shard, seed, offset, backend=backend, **settings).cpu()
 
 
 def score(group, backend, logits, slices, tokens, upstream, settings):
     shard, local = own_part(group, logits, slices)
-    local, tokens, upstream, settings = _pytree.tree_map(Target(*backend).put, (local, tokens, upstream, settings))
+    local, tokens, upstream, settings = _pytree.tree_map(
+        Target.or_skip(backend).put, (local, tokens, upstream, settings)
+    )
     leaf = local.detach().requires_grad_()
-    values = logprobs_sharded(leaf, shard, tokens, backend=backend[0], **settings)
+    values = logprobs_sharded(leaf, shard, tokens, backend=backend, **settings)
     return values.detach().cpu(), torch.autograd.grad(values, leaf, upstream)[0].cpu()
-
-
-def plain(target):
-    return target.name, target.device, target.simulated
 
 
 def check_draw(ranks, backend, logits, slices, seed, offset, settings, expected=None):
     if expected is None:
         whole = {name: value for name, value in settings.items() if name != "max_top_k"}
         expected = REFERENCE.sample(logits, seed, offset, **whole)
-    for tokens in ranks.run(len(slices), draw, plain(backend), logits, slices, seed, offset, settings):
+    for tokens in ranks.run(len(slices), draw, backend.name, logits, slices, seed, offset, settings):
         assert_same(tokens, expected)
 
 
@@ -84,7 +81,7 @@ def check_score(ranks, backend, logits, slices, tokens, upstream, settings):
     leaf = logits.detach().requires_grad_()
     values = REFERENCE.logprobs(leaf, tokens, **{k: v for k, v in settings.items() if k != "max_top_k"})
     grad = torch.nn.functional.pad(torch.autograd.grad(values, leaf, upstream)[0], (0, 100))
-    results = ranks.run(len(slices), score, plain(backend), logits, slices, tokens, upstream, settings)
+    results = ranks.run(len(slices), score, backend.name, logits, slices, tokens, upstream, settings)
     for (start, stop), result in zip(slices, results, strict=True):
         assert_same(result, (values.detach(), grad[..., start:stop]))
 
@@ -163,7 +160,6 @@ def test_greedy_rows_with_no_filter(ranks, backend):
 
 
 def test_known_answers(ranks):
-    target = AUTO
     for row in _known_answers.load()["rows"]:
         vocab, draws = _known_answers.vocab_size(row), len(row["tokens"])
         if vocab <= 50257:
@@ -171,7 +167,7 @@ def test_known_answers(ranks):
             offsets = [(row["offset"] + step) % 2**64 for step in range(draws)]
             settings = _known_answers.row_settings(row, draws, logits.device)
             expected = torch.tensor(row["tokens"])
-            check_draw(ranks, target, logits, even_slices(vocab, 3), row["seed"], offsets, settings, expected)
+            check_draw(ranks, CPU, logits, even_slices(vocab, 3), row["seed"], offsets, settings, expected)
 
 
 @pytest.mark.parametrize("max_top_k", [5, 500])
@@ -182,10 +178,10 @@ def test_a_broken_promise_costs_only_that_row(ranks, max_top_k):
     broken = torch.tensor([False, False, True, True, False, False])
     expected = rowseed.sample(logits, 3, range(6), **settings).masked_fill(broken, rowseed.NO_TOKEN)
     settings["max_top_k"] = max_top_k
-    target, slices = AUTO, even_slices(1000, 2)
-    check_draw(ranks, target, logits, slices, 3, list(range(6)), settings, expected)
+    slices = even_slices(1000, 2)
+    check_draw(ranks, CPU, logits, slices, 3, list(range(6)), settings, expected)
     for mode in MODES:
-        arguments = plain(target), logits, slices, logits.argmax(1), torch.ones(6), dict(settings, mode=mode)
+        arguments = CPU.name, logits, slices, logits.argmax(1), torch.ones(6), dict(settings, mode=mode)
         for values, grad in ranks.run(2, score, *arguments):
             assert torch.equal(values.isnan(), broken)
             assert not grad[broken].any()

@@ -48,7 +48,7 @@ class Backend(Protocol):
     def logprobs_backward(
         self, batch: Batch, summary: Tensor, tokens: Tensor, pull: Tensor, push: Tensor, grad: Tensor
     ) -> object:
-        """`grad[b, t, i]` is `share(i) * push[b, t]` inside Z and +0 outside, plus each `pull[b, t, j]` whose token is i.
+        """`grad[b, t, i]` is `share(i) * push[b, t]` inside Z and +0 outside, plus each `pull[b, t, j]` of token i.
 
         Those are float32 operations, in the order of j, before one rounding to the logits' dtype. Only the batch's
         logits and `allowed` are read. `tokens` is int64, and each is either negative or inside Z.

@@ -47,7 +47,8 @@ class ShardBackend(Protocol):
     ) -> object:
         """Adds each token whose level is at least `floor` to bin `(level - low) >> shift` of n zeroed sums, if any.
 
-        A token adds its weight under `top` and `scale`, or 1 without them. `floor` is the level of a cut.
+        A token adds its weight under `top` and `scale`, or 1 without them. `floor` is the level of a cut. Counts serve
+        only top-k, so they may leave out tokens below a level that `top_k` of the slice's tokens reach.
         """
 
     def nth_tie(self, batch: Batch, nth: Tensor, cut: Tensor) -> object:

@@ -54,7 +54,8 @@ class Rows:
         tiles = tiles or self.tiles
         aligned = self.aligned and (writes is None or writes.data_ptr() % 16 == 0)
         values = (*self.leading, tiles, *values, aligned, self.sizes)
-        launch(kernel, self.device, self.count * tiles, self.plan.tile_warps, *values)
+        warps = self.plan.scan_warps if kernel is scan.scan else self.plan.tile_warps
+        launch(kernel, self.device, self.count * tiles, warps, *values)
 
     def scan(self, estimates: bool = False) -> None:
         """Gives each row its room, which later launches get too, and fills in the block maxima."""

@@ -12,18 +12,19 @@ SMALL_FEW = 32
 
 class Plan(NamedTuple):
     sizes: Sizes
-    tile_warps: int
+    scan_warps: int
+    tile_warps: int  # for the other passes over whole rows, which compute more
     row_warps: int
     shrinks: bool = False  # whether sizes follow a short row, which on a GPU would compile again for each
 
 
-GPU = Plan(Sizes(tile=256, span=4096, visit=64, runners=32, few=256, tries=12), tile_warps=4, row_warps=8)
+GPU = Plan(Sizes(tile=256, span=4096, visit=64, runners=32, few=256, tries=12), scan_warps=4, tile_warps=8, row_warps=8)
 # The interpreter's time goes by operations more than by elements.
-INTERPRETER = Plan(Sizes(tile=8192, span=8192, visit=1024, runners=128, few=256, tries=3), 4, 8, shrinks=True)
+INTERPRETER = Plan(Sizes(tile=8192, span=8192, visit=1024, runners=128, few=256, tries=3), 4, 8, 8, shrinks=True)
 
 VARIANTS = {
     "tile 128": GPU._replace(sizes=GPU.sizes._replace(tile=128)),
-    "tile 512, 8 warps": GPU._replace(sizes=GPU.sizes._replace(tile=512), tile_warps=8),
+    "tile 512, 8 warps": GPU._replace(sizes=GPU.sizes._replace(tile=512), scan_warps=8, tile_warps=16),
     "visit 128, 64 runners": GPU._replace(sizes=GPU.sizes._replace(visit=128, runners=64)),
     "16 warps a row": GPU._replace(sizes=GPU.sizes._replace(visit=128, runners=64), row_warps=16),
 }

@@ -1,4 +1,4 @@
-"""Sampling from logits whose columns are split over the ranks of a `torch.distributed` group, without gathering them."""
+"""Sampling from logits whose columns are split over the ranks of a `torch.distributed` group, with no gather."""
 
 from ._logprobs import logprobs_sharded
 from ._sampling import sample_sharded

@@ -24,12 +24,23 @@ class Boundary(NamedTuple):
     own_ties: Tensor  # those on this rank
 
 
-def _select(piece: Slice, cut: Tensor, weigher: Weigher | None, target: Callable[[Tensor], Tensor]) -> Boundary:
-    """Where the running count or weight of the tokens that `cut` keeps reaches `target(their total)`."""
+def _select(
+    piece: Slice,
+    cut: Tensor,
+    target: Callable[[Tensor], Tensor],
+    weigher: Weigher | None = None,
+    own_total: Tensor | None = None,
+) -> Boundary:
+    """Where the running count or weight of the tokens that `cut` keeps reaches `target(total)`.
+
+    `own_total` is this rank's part of the total, if that has more tokens than those.
+    """
     low, shift, wanted = piece.by_row(LOWEST_LEVEL), 32, None
     for bits in DIGITS[piece.batch.logits.dtype]:
         shift -= bits
         own = piece.histogram(cut, low, shift, 1 << bits, weigher)
+        if wanted is None and own_total is not None:
+            own[..., :1] += own_total - own.sum(-1, keepdim=True)
         sums = piece.shard._reduce(own.int() if weigher is None else own).long()
         total = sums.sum(-1, keepdim=True)
         wanted = target(total) if wanted is None else wanted
@@ -48,7 +59,7 @@ def _where_on(on: Tensor, boundary: Boundary) -> Boundary:
 
 def _top_k(piece: Slice, rows: Rows, filtered: Tensor) -> Boundary:
     on = filtered & (rows.top_k > 0)
-    return _where_on(on, _select(piece, torch.where(on, KEEP_ALL, KEEP_NONE), None, rows.top_k.minimum))
+    return _where_on(on, _select(piece, torch.where(on, KEEP_ALL, KEEP_NONE), rows.top_k.minimum))
 
 
 def _top_p(piece: Slice, rows: Rows, filtered: Tensor, by_top_k: Boundary | None, by_min_p: Tensor) -> Boundary:
@@ -62,11 +73,15 @@ def _top_p(piece: Slice, rows: Rows, filtered: Tensor, by_top_k: Boundary | None
         counted = torch.where(binds, whole_level, counted)
         surplus = binds * (by_top_k.ties - by_top_k.kept) * rows.weights(logit_at(by_top_k.level), rows.scale)
 
+    counted, weigher = torch.where(on, counted, KEEP_NONE), (rows.top, rows.scale)
+    # The total is at least 2^40, so top-p drops more than all tokens lighter than this weigh. They need no bins.
+    light = (((1 << 20) - (rows.top_p * 2.0**20).long()) << 20) // piece.shard.vocab_size
     level, weight, ties, own_ties = _select(
         piece,
-        torch.where(on, counted, KEEP_NONE),
-        (rows.top, rows.scale),
+        counted.maximum(piece.min_p_cut(rows, light)),
         lambda total: rows.top_p_threshold(total - surplus).clamp(min=1),
+        weigher,
+        piece.weight(counted, weigher),
     )
     each = rows.weights(torch.where(on, logit_at(level), rows.top), rows.scale)
     return _where_on(on, Boundary(level, (weight + each - 1) // each, ties // each, own_ties // each))
@@ -89,7 +104,7 @@ def _own_cut(piece: Slice, boundary: Boundary) -> Tensor:
 def find_cut(piece: Slice, rows: Rows, first_key: Tensor) -> Tensor:
     """A cut that leaves, of this rank's tokens, those that the whole row keeps."""
     plan, filtered = piece.plan, rows.has_token & ~rows.greedy
-    cut = piece.min_p_cut(rows) if plan.min_p else piece.by_row(KEEP_ALL)
+    cut = piece.min_p_cut(rows, rows.min_p_weight) if plan.min_p else piece.by_row(KEEP_ALL)
     boundary = _top_k(piece, rows, filtered) if plan.top_k else None
     if plan.top_p:
         by_top_p = _top_p(piece, rows, filtered, boundary, cut)

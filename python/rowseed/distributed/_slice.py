@@ -134,8 +134,9 @@ class Slice:
         self.backend.nth_tie(self.batch, self.by_row(nth), moved)
         return moved
 
-    def min_p_cut(self, rows: Rows) -> Tensor:
+    def min_p_cut(self, rows: Rows, least: Tensor) -> Tensor:
+        """The cut that keeps the tokens of at least this weight."""
         cut = self.by_row(0)
-        top, scale, least = map(self.by_row, (rows.top, rows.scale, rows.min_p_weight))
+        top, scale, least = map(self.by_row, (rows.top, rows.scale, least))
         self.backend.min_p_cut(self.batch, top, scale, least, cut)
         return cut
