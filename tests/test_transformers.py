@@ -1,11 +1,15 @@
 """rowseed's `generate` on distilgpt2."""
 
 import copy
+import re
+from pathlib import Path
 
+import pytest
 import torch
 from engines import workload
 from engines.workload import LENGTH, all_requests, expected, on_transformers
 
+import rowseed
 from rowseed.integrations.transformers import generate
 
 
@@ -41,3 +45,14 @@ def test_where_two_runs_differ_their_logits_differed_first():
             assert not torch.equal(other_logits, logits[step, None])
             assert workload.draw(request, tokens[:step], other_logits) == wanted[step]
     assert parted
+
+
+@pytest.mark.parametrize("page", ["engines.md", "own-engine.md"])
+def test_the_examples_in_the_docs_run(page):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / page).read_text(), re.DOTALL):
+        exec(code, names)
+    if page == "engines.md":
+        assert torch.equal(names["rows"], names["same_rows"])
+    else:
+        assert names["tokens"][1] == rowseed.sample(names["logits"][1:2], 42, 4, top_p=0.9)

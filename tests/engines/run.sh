@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests of one engine in an environment of its own: run.sh NAME [pytest arguments].
+# run.sh NAME -- COMMAND runs that command there instead.
 # NAME/setup.sh fills the environment that is on PATH, and NAME/env, if there is one, sets variables for the tests.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -23,5 +24,5 @@ export PYTHONSAFEPATH=1
 # Engines report usage and probe cloud addresses, so they get a network with nothing but loopback.
 export HF_HUB_OFFLINE=1 HF_HOME=${HF_HOME:-$HOME/.cache/huggingface} DO_NOT_TRACK=1 GLOO_SOCKET_IFNAME=lo
 if [ -f "$engine/env" ]; then set -a && . "$engine/env" && set +a; fi
-exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' - \
-  python -m pytest --confcutdir=tests/engines "$engine" "$@"
+if [ "${1:-}" = -- ]; then shift; else set -- python -m pytest --confcutdir=tests/engines "$engine" "$@"; fi
+exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' - "$@"

@@ -32,6 +32,7 @@ _COUNTING = ("A list of words:", dict(seed=10, temperature=0.5, frequency_penalt
 class Request:
     prompt: tuple[int, ...]
     params: SamplingParams
+    seeded: bool = True
 
     def changed(self, **settings):
         return Request(self.prompt, dataclasses.replace(self.params, **settings))
@@ -83,11 +84,21 @@ def penalised(request, output, logits):
     )
 
 
-def draw(request, output, logits):
+def processed(request, output, logits, filtered):
+    """The penalised logits over the temperature. Engines report a greedy request's unscaled and unfiltered."""
+    scores = penalised(request, output, logits)
+    if request.params.temperature == 0:
+        return scores
+    if filtered:
+        scores = rowseed.filter_logits(scores, **settings(request.params))
+    return scores / request.params.temperature
+
+
+def draw(request, output, logits, allowed=None):
     """The token that follows `output`, from the model's [1, V] logits."""
     offset = len(request.prompt) + len(output)
     scores = penalised(request, output, logits)
-    return rowseed.sample(scores, request.params.seed, offset, **settings(request.params)).item()
+    return rowseed.sample(scores, request.params.seed, offset, allowed=allowed, **settings(request.params)).item()
 
 
 @functools.cache

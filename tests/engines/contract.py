@@ -1,0 +1,86 @@
+"""What every serving engine must do with rowseed turned on.
+
+A subclass supplies the fixture `engine`, with `run(requests, length, **options)`, which returns each sample's tokens,
+and `regex(pattern)`, the options for structured output.
+"""
+
+import dataclasses
+import random
+import re
+
+import torch
+import xgrammar
+from engines import workload
+from engines.workload import END, LENGTH, all_requests, expected, movable_requests, on_transformers
+
+import rowseed
+
+
+def unseeded(**settings):
+    return dataclasses.replace(workload.request("My name is", **settings), seeded=False)
+
+
+def assert_follows_pattern(engine):
+    """The tokens match the pattern, and are those that `rowseed.sample` draws under the grammar's masks."""
+    pattern, requests = r"( [a-z]{2,5}){2} [0-9]{3}\.", all_requests()[3:6]
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(workload.tokenizer()))
+    allowed = xgrammar.allocate_token_bitmask(1, END + 1)
+    for request, tokens in zip(requests, engine.run(requests, **engine.regex(pattern)), strict=True):
+        assert re.fullmatch(pattern, workload.tokenizer().decode(tokens, skip_special_tokens=True))
+        matcher = xgrammar.GrammarMatcher(compiler.compile_regex(pattern))
+        for step, logits in enumerate(workload.logits_before(request, tokens)):
+            matcher.fill_next_token_bitmask(allowed)
+            assert tokens[step] == workload.draw(request, tokens[:step], logits[None], allowed)
+            assert matcher.accept_token(tokens[step])
+
+
+def assert_scores(request, tokens, reported, processed=False, filtered=False, normalised=True):
+    """`reported` has a {token: score} for each step. The textbook's come from transformers' logits, in float64."""
+    assert [tokens] == [output[: len(tokens)] for output in expected([request])]
+    steps = zip(workload.logits_before(request, tokens), reported, strict=True)
+    for step, (logits, scores) in enumerate(steps):
+        if processed:
+            logits = workload.processed(request, tokens[:step], logits[None], filtered)[0]
+        wanted = logits.double().log_softmax(0) if normalised else logits.double()
+        best = [token for token in wanted.topk(3).indices.tolist() if wanted[token].isfinite()]
+        assert {tokens[step], *best} <= scores.keys()
+        # The two models' float32 logits are near -100 and up to 2e-4 apart, which a temperature of 0.5 doubles.
+        got = torch.tensor(list(scores.values()), dtype=torch.float64)
+        torch.testing.assert_close(got, wanted[list(scores)], rtol=0, atol=1e-3)
+
+
+def assert_kept_sets(request, tokens, reported):
+    kept = rowseed.filter_logits(workload.logits_before(request, tokens), **workload.settings(request.params))
+    assert [sorted(ids) for ids in reported] == [row.isfinite().nonzero().flatten().tolist() for row in kept]
+
+
+class Contract:
+    def test_a_batch_gives_the_tokens_of_each_request_alone_and_of_transformers(self, engine):
+        requests = all_requests()
+        assert engine.run(requests) == expected(requests) == on_transformers(requests)
+
+    def test_shuffled_among_unseeded_requests(self, engine):
+        strangers = [unseeded(), unseeded(), unseeded(temperature=2.0, top_k=100), unseeded(temperature=0)]
+        requests = [*all_requests(), *strangers]
+        random.Random(0).shuffle(requests)
+        outputs = list(zip(requests, engine.run(requests), strict=True))
+        assert [tokens for r, tokens in outputs if r.seeded] == expected([r for r in requests if r.seeded])
+        assert len({tuple(tokens) for r, tokens in outputs if not r.seeded}) == len(strangers)
+
+    def test_unseeded_requests_differ_with_no_seeded_one_beside_them(self, engine):
+        outputs = engine.run([unseeded()], 8, n=2) + engine.run([unseeded()], 8)
+        assert len(set(map(tuple, outputs))) == 3
+
+    def test_sample_i_has_the_derived_seed(self, engine):
+        request = all_requests()[3]
+        assert engine.run([request], 8, n=3) == expected(request.split(3), 8)
+
+    def test_a_request_moves_to_and_from_transformers_half_way(self, engine):
+        requests = movable_requests()
+        for first, second in [(engine.run, on_transformers), (on_transformers, engine.run)]:
+            starts = first(requests, LENGTH // 2)
+            ends = second([request.after(start) for request, start in zip(requests, starts, strict=True)], LENGTH // 2)
+            assert [start + end for start, end in zip(starts, ends, strict=True)] == expected(requests)
+
+    def test_structured_output(self, engine):
+        assert_follows_pattern(engine)

@@ -1,0 +1,60 @@
+"""Each kind of request, on one SGLang engine."""
+
+import math
+
+import pytest
+import sglang_engine
+from engines.contract import Contract, assert_kept_sets, assert_scores
+from engines.workload import END, all_requests, expected
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from sglang_engine import params
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with sglang_engine.started(enable_custom_logit_processor=True) as engine:
+        yield engine
+
+
+class TestContract(Contract):
+    pass
+
+
+def test_logprobs_are_scaled_and_unfiltered(engine):
+    requests = all_requests()[5:]
+    for request, (tokens, reported) in zip(requests, engine.scores(requests), strict=True):
+        assert_scores(request, tokens, reported, processed=True)
+
+
+def test_the_sampling_mask_is_the_kept_set(engine):
+    request = all_requests()[5]
+    [result] = engine.generate([request], [params(request, 4)], return_sampling_mask=True)
+    assert_kept_sets(request, result["output_ids"], result["meta_info"]["output_token_sampling_mask"])
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "[0-9]+"}])
+def test_a_request_with_no_token_ends_and_the_others_go_on(engine, options):
+    class Spoiler(CustomLogitProcessor):
+        def __call__(self, logits, custom_params):
+            return logits.fill_(float("nan"))
+
+    requests = all_requests()[:3]
+    before, ended, after = engine.generate(
+        requests,
+        [params(requests[0], 4), params(requests[1], 4, **options), params(requests[2], 4)],
+        custom_logit_processor=[None, Spoiler.to_str(), None],
+        return_logprob=True,
+    )
+    assert ended["output_ids"] == [END]
+    assert ended["meta_info"]["finish_reason"]["type"] == ("abort" if options else "stop")
+    assert -math.inf < ended["meta_info"]["output_token_logprobs"][0][0] < -1e38
+    assert [before["output_ids"], after["output_ids"]] == expected(requests[::2], 4)
+
+
+def test_settings_are_copied_when_a_request_arrives(engine):
+    request = all_requests()[8]
+    given = params(request)
+    chunks = engine.engine.generate(input_ids=list(request.prompt), sampling_params=given, stream=True)
+    next(chunks)
+    given["sampling_seed"], given["temperature"], given["logit_bias"]["11"] = 1, 2.0, 100
+    assert [list(chunks)[-1]["output_ids"]] == expected([request])

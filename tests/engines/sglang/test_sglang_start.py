@@ -1,0 +1,59 @@
+"""What is decided when SGLang starts."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from engines.contract import assert_scores
+from engines.workload import all_requests, expected
+from sglang_engine import params, started
+
+from rowseed.integrations import _sglang
+
+
+def test_chunked_prefill_retraction_raw_logprobs_and_the_default_filter_order(monkeypatch):
+    """One start for all four, since a start is slow."""
+    monkeypatch.delenv("ROWSEED_FILTER_ORDER")
+    monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
+    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "1")
+    requests = all_requests()
+    requests[5] = requests[5].changed(filter_order="joint")  # the only one on which the orders disagree
+    assert expected(requests) != expected(all_requests())
+    with started(chunked_prefill_size=12) as engine:
+        results = engine.generate(requests, [params(request) for request in requests])
+        scores = list(engine.scores(requests[5:]))
+    assert [result["output_ids"] for result in results] == expected(requests)
+    assert sum(result["meta_info"]["num_retractions"] for result in results) > 0
+    for request, (tokens, reported) in zip(requests[5:], scores, strict=True):
+        assert_scores(request, tokens, reported)
+
+
+def test_installing_rowseed_changes_nothing():
+    code = """
+from sglang.srt.plugins import load_plugins
+load_plugins()
+from sglang.srt.layers import sampler
+print(sampler._CUSTOM_SAMPLER_FACTORIES, [name for name in sys.modules if name.startswith("rowseed.integrations._sg")])
+"""
+    env = {name: value for name, value in os.environ.items() if name != "ROWSEED_SAMPLER"}
+    output = subprocess.check_output([sys.executable, "-c", "import sys" + code], env=env, text=True, timeout=600)
+    assert output.splitlines()[-1] == "{} ['rowseed.integrations._sglang']"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"),
+    [
+        ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm"),
+        ({"rl_on_policy_target": "fsdp"}, "--rl-on-policy-target"),
+    ],
+)
+def test_what_the_hook_cannot_reach_is_refused(arguments, flag):
+    with pytest.raises(ValueError, match=f"rowseed's sampler cannot serve {flag}"), started(**arguments):
+        pass
+
+
+def test_a_moved_hook_stops_the_start_and_names_the_tested_version(monkeypatch):
+    monkeypatch.delattr("sglang.srt.layers.sampler.register_sampler_backend")
+    with pytest.raises(SystemExit, match=r"register_sampler_backend is missing.*Tested versions: 1\.0\.1"):
+        _sglang.register()

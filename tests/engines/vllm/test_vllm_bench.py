@@ -1,0 +1,5 @@
+from engines.benchmark_checks import BenchmarkChecks
+
+
+class TestBenchmark(BenchmarkChecks):
+    ENGINE = "vllm"

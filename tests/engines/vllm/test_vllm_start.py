@@ -1,0 +1,95 @@
+"""What is decided when vLLM starts."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import vllm
+from engines import workload
+from engines.contract import assert_kept_sets
+from engines.workload import all_requests, expected
+from vllm_engine import NGRAM_DRAFTS, reported, started
+
+from rowseed.integrations import _vllm
+
+
+def test_the_default_filter_order_sampling_masks_and_replayed_traces(monkeypatch):
+    monkeypatch.delenv("ROWSEED_FILTER_ORDER")
+    requests = [all_requests()[i].changed(filter_order="min_p_first") for i in (5, 7)]
+    assert expected(requests[:1], 12) != expected(all_requests()[5:6], 12)
+    trace = [*requests[1].prompt[2:6], 7, 9]  # drafts that fit, then one that does not
+    features = {"return_sampling_mask": True, "enable_trace_replay": True, "logprobs_mode": "processed_logprobs"}
+    with started(speculative_config=NGRAM_DRAFTS, **features) as engine:
+        samples = engine.samples(requests, 12)
+        assert engine.run(requests[1:], len(trace), trace_decode_token_ids=trace) == [trace]
+    assert [list(sample.token_ids) for sample in samples] == expected(requests, 12)
+    for request, sample in zip(requests, samples, strict=True):
+        assert_kept_sets(request, list(sample.token_ids), sample.sampling_mask.token_ids)
+
+
+def test_in_bfloat16_the_tokens_follow_from_vllms_own_logits():
+    """They are not transformers' logits, which is the only way for a token to change. Drafts are verified too."""
+    requests = [all_requests()[i] for i in (0, 2, 7)]
+    with started(
+        dtype="bfloat16", logprobs_mode="raw_logits", max_logprobs=-1, speculative_config=NGRAM_DRAFTS
+    ) as engine:
+        samples = engine.samples(requests, 5, logprobs=-1, detokenize=False)
+        assert engine.count("spec_decode_num_accepted_tokens") > 0
+    for request, sample in zip(requests, samples, strict=True):
+        tokens = list(sample.token_ids)
+        logits = torch.tensor([[scores[token] for token in sorted(scores)] for scores in reported(sample)])
+        assert (logits - workload.logits_before(request, tokens)).abs().max() > 0.1
+        assert tokens == [workload.draw(request, tokens[:step], logits[step, None]) for step in range(5)]
+
+
+def test_installing_rowseed_changes_nothing():
+    code = """
+from engines.workload import all_requests
+from vllm_engine import started
+with started() as engine:
+    print("tokens", engine.run(all_requests()[:1], 4))
+    sampler = engine.llm.llm_engine.model_executor.driver_worker.worker.model_runner.sampler
+    print("sampler", type(sampler).__module__)
+"""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    del env["ROWSEED_SAMPLER"]
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=600)
+    assert "sampler vllm.v1.worker.gpu.sample.sampler" in output
+    assert "tokens [[" in output and f"tokens {expected(all_requests()[:1], 4)}" not in output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("ROWSEED_SAMPLER", "yes", "ROWSEED_SAMPLER must be 0 or 1"),
+        ("ROWSEED_FILTER_ORDER", "top_p_first", "ROWSEED_FILTER_ORDER.*'joint'"),
+        ("VLLM_USE_RUST_FRONTEND", "1", "Rust front end"),
+    ],
+)
+def test_a_bad_setting_is_named(monkeypatch, name, value, message):
+    vllm.envs.disable_envs_cache()
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        _vllm.register()
+
+
+def test_a_moved_hook_names_the_tested_version(monkeypatch):
+    import torch_ops_worker  # noqa: F401
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+    monkeypatch.setattr(RejectionSampler, "_verify", lambda self, logits: None)
+    with pytest.raises(RuntimeError, match=r"_verify has other parameters.*Tested versions: 0\.35\.0"), started():
+        pass
+
+
+def test_inexact_draft_verification_is_refused():
+    drafts = {**NGRAM_DRAFTS, "rejection_sample_method": "block"}
+    with pytest.raises(ValueError, match="rowseed verifies drafts exactly"), started(speculative_config=drafts):
+        pass
+
+
+def test_another_sampler_is_refused():
+    with pytest.raises(RuntimeError, match="cannot replace GPUWatermarkSampler"), started(watermark_config={"key": 1}):
+        pass
