@@ -41,14 +41,14 @@ class Decoder:
     def decode(self, requests: list[Request]) -> list[list[int]]:
         prompts = self.tokenizer([request.prompt for request in requests], padding=True, return_tensors="pt")
         batch = SamplingBatch([request.params for request in requests], "cpu")
-        ids, mask, cache, output = prompts.input_ids, prompts.attention_mask, None, []
+        ids, mask, cache, output = prompts.input_ids, prompts.attention_mask, transformers.DynamicCache(), []
         for _ in range(LENGTH):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            step = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1)
+            step = self.model(ids, cache, attention_mask=mask, position_ids=positions, logits_to_keep=1)
             # A row's offset is its number of tokens so far. "cpu" is the SIMD kernel, and never falls back.
             tokens = batch.sample(step.logits[:, -1], offset=mask.sum(1), backend="cpu")
             output.append(tokens)
-            ids, cache = tokens[:, None], step.past_key_values
+            ids = tokens[:, None]
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
         return torch.stack(output, 1).tolist()
 

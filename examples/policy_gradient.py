@@ -1,6 +1,6 @@
 """Policy-gradient steps on distilgpt2 with top-p 0.9, where the rollout and the trainer agree on log-probabilities.
 
-The reward is for long words. The rollout records each position's kept set, and the trainer normalises over it: had the
+The reward is for capitals. The rollout records each position's kept set, and the trainer normalises over it: had the
 trainer filtered its own logits, a sampled token could fall outside, with the log-probability -inf.
 """
 
@@ -33,14 +33,13 @@ class Rollouts:
 @torch.no_grad()
 def roll_out(model: Any, prompt: Tensor, seeds: Tensor, allowed: Tensor) -> Rollouts:
     """`allowed` is a bitmask for each row and position, as a grammar would give."""
-    ids, cache, steps = prompt.expand(len(seeds), -1), None, []
+    ids, cache, steps = prompt.expand(len(seeds), -1), transformers.DynamicCache(), []
     for position, mask in enumerate(allowed.unbind(1)):
-        output = model(ids, past_key_values=cache, logits_to_keep=1)
-        logits, offset = output.logits[:, -1], len(prompt) + position
+        logits, offset = model(ids, cache, logits_to_keep=1).logits[:, -1], len(prompt) + position
         settings: dict[str, Any] = {"temperature": TEMPERATURE, "top_p": TOP_P, "allowed": mask}
         drawn = rowseed.sample_with_logprobs(logits, seeds, offset, mode="filtered", **settings)
         steps.append((drawn.tokens, drawn.logprobs, rowseed.kept_mask(logits, **settings), logits))
-        ids, cache = drawn.tokens.clamp(min=0)[:, None], output.past_key_values
+        ids = drawn.tokens.clamp(min=0)[:, None]
     return Rollouts(*(torch.stack(column, 1) for column in zip(*steps, strict=True)))
 
 
@@ -75,14 +74,14 @@ class Trainer:
         transformers.logging.disable_progress_bar()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-        self.optimizer = torch.optim.Adam(self.model.transformer.h[-1].requires_grad_().parameters(), lr=1e-4)
+        self.optimizer = torch.optim.Adam(self.model.transformer.h[-1].requires_grad_().parameters(), lr=3e-4)
         self.prompt = torch.tensor(self.tokenizer.encode(PROMPT))
         self.allowed = torch.full((rows, length, (len(self.tokenizer) + 31) // 32), -1, dtype=torch.int32)
         self.allowed[-1, length // 2] = 0  # the last row's grammar has a dead end
 
     def reward(self, tokens: list[int]) -> float:
-        """Letters a token."""
-        return sum(map(str.isalpha, self.tokenizer.decode(tokens, skip_special_tokens=True))) / len(tokens)
+        """Capital letters a token."""
+        return sum(map(str.isupper, self.tokenizer.decode(tokens, skip_special_tokens=True))) / len(tokens)
 
     def step(self, number: int) -> Step:
         seeds = rowseed.derive_seed(SEED, number, torch.arange(len(self.allowed)))

@@ -33,9 +33,7 @@ class Model:
         if kept < len(self.seen):
             self.cache.crop(kept - len(self.seen))
         self.seen = list(text)
-        logits: Tensor = self.network(
-            torch.tensor([text[kept:]]), past_key_values=self.cache, logits_to_keep=count
-        ).logits
+        logits: Tensor = self.network(torch.tensor([text[kept:]]), self.cache, logits_to_keep=count).logits
         return logits[0]
 
     def decode(self, prompt: list[int], count: int) -> list[int]:
@@ -84,7 +82,7 @@ def acceptance(target: Model, drafter: Model, text: list[int], count: int, seeds
     }
 
 
-def main(count: int = 40) -> int:
+def main(count: int = 32) -> int:
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
     target, drafter = Model(TARGET), Model(DRAFTER)

@@ -1,4 +1,4 @@
-"""The backends under test. `target.sample(...)` takes CPU tensors, runs where the backend does, and returns CPU tensors."""
+"""The backends under test. `target.sample(...)` runs where the backend does, and takes and returns CPU tensors."""
 
 import importlib.util
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from rowseed import _backends
 from rowseed._backends.cuda import ROUTES, CudaBackend
 from rowseed._backends.cuda_launch import Gpu
 
-from .build import load_extension
+from .build import CSRC, load_extension
 
 SCHEDULES = ("uniform", "warp_priority", "rising", "falling")
 CLUSTERS = (1, 2, 4, 8)
@@ -53,6 +53,13 @@ class Counters(ctypes.Structure):
 def counters():
     """Of the latest call."""
     return Counters.in_dll(_controls(), "counters")
+
+
+def barriers():
+    """The place of each barrier in the kernel's source."""
+    sources = sorted(path for path in (CSRC / "cuda").iterdir() if path.name != "device.h")
+    lines = [(path.name, *line) for path in sources for line in enumerate(path.read_text().splitlines(), 1)]
+    return [f"{name}:{number}" for name, number, text in lines if "_barrier();" in text]
 
 
 _numbers = itertools.count()

@@ -1,0 +1,1 @@
+pip install -q torch==2.13.0 transformers ray==2.61.0

@@ -1,0 +1,133 @@
+"""The `torch` backend on a real torch_xla device: the same bits, no host fallback, and one compilation a shape."""
+
+import itertools
+
+import pytest
+import torch
+import torch_xla
+from torch.utils import _pytree
+from torch_xla.debug import metrics
+
+import rowseed
+from rowseed import _backends, _known_answers
+from rowseed._batch import FILTER_ORDERS
+
+DEVICE = torch_xla.device()
+ROWS, VOCAB = 4, 1025
+KNOWN = sorted(_known_answers.load()["rows"], key=_known_answers.vocab_size)
+
+
+@pytest.fixture(autouse=True)
+def no_host_fallback():
+    metrics.clear_all()
+    yield
+    # Reading a result with .item() counts as a fallback, but computes nothing.
+    assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+
+
+def compilations():
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def syncs():
+    return compilations() + (metrics.counter_value("CachedCompile") or 0)
+
+
+def normal(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def check(function, *arguments, **keywords):
+    """The call gives the CPU's bits on the device, and leaves the host out of it."""
+    expected = function(*arguments, **keywords)
+    arguments, keywords = _pytree.tree_map_only(torch.Tensor, lambda t: t.to(DEVICE), (arguments, keywords))
+    before = syncs()
+    results = _pytree.tree_leaves(function(*arguments, **keywords))
+    assert syncs() == before
+    torch_xla.sync()
+    for got, want in zip(results, _pytree.tree_leaves(expected), strict=True):
+        assert got.device == DEVICE
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_auto_picks_the_torch_backend():
+    assert _backends.resolve("auto", DEVICE) == "torch"
+
+
+def test_a_host_fallback_would_be_seen():
+    torch.frexp(torch.ones(3, device=DEVICE))
+    assert metrics.executed_fallback_ops()
+    metrics.clear_all()
+
+
+@pytest.mark.parametrize("vocab", sorted({_known_answers.vocab_size(row) for row in KNOWN}))
+def test_known_answers(vocab):
+    for row in KNOWN:
+        if _known_answers.vocab_size(row) == vocab:
+            assert not list(_known_answers.mismatches(row, "auto", DEVICE)), row
+
+
+def varied_calls():
+    """XLA treats 0, 1 and repeated scalars specially, so these have them all; then lists and tensors."""
+    yield 5, 9, {}
+    yield 0, 0, {"temperature": 0}
+    yield 1, 1, {"temperature": 0.5, "top_k": 1, "top_p": 0.5, "min_p": 0.5}
+    for number, order in enumerate(FILTER_ORDERS):
+        settings = {"temperature": 0.95, "top_k": 50 + number, "top_p": 0.9, "min_p": 0.02, "filter_order": order}
+        yield 2**64 - 1 - number, 2**32 + number, settings
+    yield [1, 2, 3, -4], 7, {"top_k": [0, 1, 2, 500]}
+    yield torch.arange(ROWS), torch.arange(ROWS), {"top_p": torch.tensor([0.1, 1, -1, 0.9])}
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "extra"),
+    [
+        (rowseed.sample, torch.float32, {}),
+        (rowseed.sample, torch.bfloat16, {"allowed": (normal(0, ROWS, 33) * 2**29).int()}),
+        (rowseed.sample_with_logprobs, torch.float16, {"mode": "filtered", "top_n": 3}),
+    ],
+    ids=["sample", "masked", "with_logprobs"],
+)
+def test_one_compilation_for_a_shape(function, dtype, extra):
+    for number, (seed, offset, settings) in enumerate(varied_calls()):
+        check(function, (normal(number, ROWS, VOCAB) * 3).to(dtype), seed, offset, **settings, **extra)
+        assert compilations() == 1
+
+
+def test_one_compilation_for_tables_and_any_index():
+    for number, temperature in enumerate([1.0, 0.0, torch.rand(6)]):
+        index = torch.tensor([5, number - 1, 6, 2])
+        check(
+            rowseed.sample, normal(number, ROWS, VOCAB), torch.arange(6), number, index=index, temperature=temperature
+        )
+        assert compilations() == 1
+
+
+def test_one_compilation_for_derived_seeds():
+    for step, sample in itertools.product([0, 1, 2**63], repeat=2):
+        check(rowseed.derive_seed, torch.tensor([0, -1, 42]), step, sample)
+        assert compilations() == 1
+
+
+def test_the_other_operations():
+    logits, settings = (normal(0, ROWS, VOCAB) * 3).bfloat16(), {"top_k": 40, "top_p": 0.9}
+    check(rowseed.kept_mask, logits, **settings)
+    check(rowseed.filter_logits, logits, **settings)
+    check(lambda x: rowseed.sample(x, 1, 2, out=x.new_zeros(ROWS, dtype=torch.int64)), logits)
+    drafts = rowseed.sample(logits, 1, [2, 3, 2, 9]).view(2, 2)[:, :1]
+    check(rowseed.verify_draft, logits.view(2, 2, VOCAB), drafts, 1, 2)
+
+    history = (normal(1, ROWS, 300).abs() * 40).long() - 1
+    bias = {"bias_tokens": history[:, :5], "bias_values": normal(2, ROWS, 5)}
+    check(
+        rowseed.apply_penalties, logits, history[:, :50], history, repetition=1.3, frequency=0.1, presence=0.3, **bias
+    )
+
+
+def test_gradient():
+    def gradient(logits, tokens):
+        leaf = logits.detach().requires_grad_()
+        return torch.autograd.grad(rowseed.logprobs(leaf, tokens, mode="filtered", top_p=0.9).sum(), leaf)
+
+    logits = normal(0, ROWS, VOCAB)
+    check(gradient, logits, logits.argmax(1))
