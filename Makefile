@@ -26,12 +26,12 @@ gpu-report: $(if $(REHEARSAL),$(VENV)/.test-tools)
 	$(if $(REHEARSAL),$(BIN)/python,$(PYTHON)) bench/gpu/driver.py $(STAGES) \
 	  $(if $(REHEARSAL),--rehearsal) $(if $(MINUTES),--minutes $(MINUTES))
 
-# mypy needs the three source folders laid out as they are in the wheel.
+# mypy needs the two source folders laid out as they are in the wheel.
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	rm -rf build/typed && mkdir -p build/typed && cp -r python/rowseed build/typed && cp -r kernels bench build/typed/rowseed
+	rm -rf build/typed && mkdir -p build/typed && cp -r python/rowseed build/typed && cp -r bench build/typed/rowseed
 	$(BIN)/mypy build/typed/rowseed examples
 
 install: $(VENV)/.installed

@@ -19,8 +19,6 @@ if [ -n "${WHEEL:-}" ]; then pip install -q --no-deps --force-reinstall "$WHEEL"
 python -c 'import huggingface_hub as hub
 hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
 
-# With the checkout on sys.path, transformers takes its kernels/ for the Hugging Face package of that name.
-export PYTHONSAFEPATH=1
 # Engines report usage and probe cloud addresses, so they get a network with nothing but loopback.
 export HF_HUB_OFFLINE=1 HF_HOME=${HF_HOME:-$HOME/.cache/huggingface} DO_NOT_TRACK=1 GLOO_SOCKET_IFNAME=lo
 if [ -f "$engine/env" ]; then set -a && . "$engine/env" && set +a; fi
