@@ -161,7 +161,9 @@ ROWSEED_STEP uint32_t list_next(Key floor, uint32_t wanted, uint32_t done = 0, K
       return lesser(length, wanted);
   }
   note(done ? kLaterPage : kListOverflow);
-  return gather(exact_cut(prefix, floor), high);
+  const Key cut = exact_cut(prefix, floor);
+  team_barrier(); // exact_cut ends in a gather too
+  return gather(cut, high);
 }
 
 // `Weigher::cut_at`, with a probe for each thread: four rounds for its 32.
