@@ -7,13 +7,19 @@ INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
 
-.PHONY: gpu-report demo test test-engines lint install
+.PHONY: gpu-report demo test test-statistics fuzz test-engines lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+test-statistics: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -v tests/long_runs
+
+fuzz: $(VENV)/.test-tools
+	PYTHONPATH=tests $(BIN)/python -m native.fuzz $(if $(MINUTES),--minutes $(MINUTES))
 
 test-engines: $(VENV)/.test-tools
 	rm -rf build/wheel && ROWSEED_CUDA=0 $(BIN)/python -m build --wheel --outdir build/wheel

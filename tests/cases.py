@@ -132,3 +132,26 @@ class Cases:
             settings.update(bias_tokens=self.ids(slots, width), bias_values=self.view(values.to(self.pick(reals))))
         histories = [self.ids(self.rows, self.pick([0, 1, 7, 70, 300])) for _ in range(2)]
         return self.logits(), *histories, settings
+
+
+class WildCases(Cases):
+    """For the CPU alone: any size, pointers that are not aligned to their dtype, and raw bits as settings."""
+
+    def __init__(self, number):
+        super().__init__(number)
+        if self.chance(0.7):
+            self.vocab = int(2 ** self.random.uniform(0, 18.5 if self.chance(0.1) else 13))
+
+    def view(self, values):
+        if not values.numel() or self.chance(0.7):
+            return super().view(values)
+        skipped = self.random.randint(1, 63)
+        buffer = torch.empty(skipped + values.nbytes, dtype=torch.uint8).numpy()
+        return torch.frombuffer(buffer, dtype=values.dtype, offset=skipped).view(values.shape).copy_(values)
+
+    def column(self, length, good, bad, dtypes):
+        if self.chance(0.8):
+            return super().column(length, good, bad, dtypes)
+        dtype = self.pick(dtypes)
+        raw = self.integers(0, 256, length * dtype.itemsize).to(torch.uint8).view(dtype)
+        return self.view(raw.abs() if self.chance(0.8) else raw)

@@ -6,6 +6,7 @@ from backends import REFERENCE, assert_same
 from cases import SIZES, Cases
 
 from rowseed._batch import MODES
+from rowseed.distributed import VocabShard, sample_sharded
 
 
 def check_sample(target, cases):
@@ -59,6 +60,23 @@ def check_apply_penalties(target, cases):
     assert_same(target.apply_penalties(logits, *histories, **settings), expected)
     out = cases.view(torch.zeros(logits.shape))
     assert_same(target.apply_penalties(logits, *histories, out=out, **settings), expected)
+
+
+def check_shard_kernels(target, cases):
+    """One rank holds all the live columns, which start anywhere in a larger vocabulary."""
+    logits, seed, offset, settings = cases.call()
+    settings.pop("allowed", None)
+    start = cases.random.randint(0, 300)
+    whole = torch.nn.functional.pad(logits, (start, 0), value=-torch.inf)
+    shard = LoneShard(start, whole.shape[1])
+    tokens = sample_sharded(logits, shard, seed, offset, backend=target.name, **settings)
+    assert_same(tokens, REFERENCE.sample(whole, seed, offset, **settings))
+
+
+class LoneShard(VocabShard):
+    def __init__(self, start, vocab):
+        self._bounds, self._place, self._ranks_by_start = (start, vocab, vocab), 0, [0]
+        self._gather = self._reduce = lambda own, largest=False: own.clone()
 
 
 # Each check, with its number of cases on real hardware and in a simulator.

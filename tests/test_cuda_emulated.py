@@ -1,7 +1,6 @@
 """The CUDA kernel's source, run on a CPU for each cluster size and under each schedule."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import emulator
@@ -10,6 +9,7 @@ import test_against_reference as against
 import torch
 from backends import REFERENCE, Target, assert_same
 from cases import Cases
+from rows import normal, peaked
 
 from rowseed import _backends, _known_answers
 from rowseed._backends.cuda import ROUTES
@@ -24,14 +24,6 @@ def emulated(**options):
 
 def backend_of(target):
     return _backends.choose(target.name, CPU)
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def peaked(rows, vocab):
-    return -1.5 * (normal(rows, vocab).argsort() + 1.0).log()
 
 
 def compare(target, operation, *arguments, **settings):
@@ -119,20 +111,6 @@ def test_a_removed_barrier_is_caught(barrier):
         for _, operation, arguments, settings in examples():
             for target in targets:
                 getattr(target, operation)(*arguments, **settings)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_top_p_on_either_side_of_a_token(dtype):
-    """The estimated sums must not decide what only the exact ones can."""
-    target, logits = emulated(cluster=1), peaked(1, 3000).to(dtype)
-    drawn = REFERENCE.sample_with_logprobs(logits.expand(40, -1), list(range(40)), 0)
-    shares = logits[0].double().softmax(0).sort(descending=True).values
-    for seed in (drawn.ranks > 3).nonzero()[:3, 0].tolist():
-        before = math.floor(shares[: drawn.ranks[seed] - 1].sum() * 2**20)
-        top_p = torch.arange(before - 2, before + 6) / 2**20
-        tokens = target.sample(logits.expand(8, -1), seed, 0, top_p=top_p)
-        assert_same(tokens, REFERENCE.sample(logits.expand(8, -1), seed, 0, top_p=top_p))
-        assert tokens[0] != drawn.tokens[seed] == tokens[-1]
 
 
 @for_each_cluster

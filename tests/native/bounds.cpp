@@ -1,0 +1,58 @@
+// Checks what pruning relies on, over whole domains. Prints each check's name, its cases and its violations.
+#include <cinttypes>
+#include <cstdio>
+
+#include "cpu/race.h"
+
+using namespace rowseed;
+using namespace rowseed::cpu;
+
+template <class Violations> static void check(const char *name, uint64_t count, uint64_t step, Violations violations) {
+  uint64_t found = 0;
+  for (uint64_t i = 0; i < count; i += step)
+    found += violations(uint32_t(i));
+  printf("%s: %" PRIu64 " %" PRIu64 "\n", name, count, found);
+}
+
+static Uints counting_from(uint32_t first) {
+  return by_lane<Uints>([](uint32_t i) { return i; }) + first;
+}
+
+int main() {
+  constexpr uint64_t kWords = uint64_t(1) << 32, kOne = uint64_t(1) << 62;
+
+  // The low bit of a word is set before use, so an even word and the next have one noise.
+  // As depth never rises, noise(first, later) is at most both noise(first, 0) and noise(0, later).
+  check("noise bounds", kWords, 2, [](uint32_t word) {
+    const uint64_t drawn = exponential(word);
+    const uint32_t bound = std::min(noise_bound(word), noise_bound(word + 1));
+    return (noise(drawn, 0) > bound) + (noise(0, drawn) > bound - kLaterDrop) + (noise_bound(word) > kMaxNoise);
+  });
+  // A race starts from a best score of at most one bit.
+  check("least noise", 1, 1, [](uint32_t) { return noise(exponential(0), exponential(0)) < 11 * kUnitsPerBit; });
+
+  // Within an octave, depth depends on 31 bits of its argument. The last step leads into the next octave.
+  uint64_t previous = 0;
+  check("depth never rises", kWords / 2 + 1, 1, [&](uint32_t t) {
+    const uint64_t before = std::exchange(previous, depth(kOne - (uint64_t(t) << 30)));
+    return previous < before;
+  });
+
+  previous = uint64_t(1) << 40;
+  check("weight never rises", kMaxGap + 1, 1, [&](uint32_t gap) {
+    const uint64_t before = std::exchange(previous, weight(gap));
+    return (previous > before) + (gap > 40 * kUnitsPerBit && previous);
+  });
+
+  // Every product of a logit and the scale, under first tokens at which the subtraction rounds in different ways.
+  for (const float top : {0.0f, 0.75f, -33.5f, 8388607.5f, 1e9f, -3e9f, 4e18f}) {
+    check("height bound", kWords, kLanes, [&](uint32_t first) {
+      const Floats products = lesser(greater(Floats(counting_from(first)), every<Floats>(-kHeightLimit)),
+                                     every<Floats>(top));
+      using Wide = int64_t __attribute__((vector_size(8 * kLanes)));
+      const Wide drops = __builtin_convertvector(products, Wide) - height(top, 1);
+      const Wide margins = __builtin_convertvector(height_bound(products, top, 1), Wide) - drops;
+      return kLanes - __builtin_popcount(at_least(__builtin_convertvector(margins >> 63, Ints), Ints{}));
+    });
+  }
+}
