@@ -27,7 +27,7 @@ test-engines: $(VENV)/.test-tools
 	  WHEEL=$$(ls build/wheel/*.whl) PYTHON=$(PYTHON) tests/engines/run.sh $$engine || failed="$$failed $$engine"; \
 	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
 
-# It has no network to install from, so it uses PYTHON's own packages. See docs/gpu-report.md.
+# It has no network to install from, so it uses PYTHON's own packages. See docs/gpu.md.
 gpu-report: $(if $(REHEARSAL),$(VENV)/.test-tools)
 	$(if $(REHEARSAL),$(BIN)/python,$(PYTHON)) bench/gpu/driver.py $(STAGES) \
 	  $(if $(REHEARSAL),--rehearsal) $(if $(MINUTES),--minutes $(MINUTES))
