@@ -4,20 +4,23 @@ It runs as a script, because a process has either Triton's interpreter or its co
 target, and each launch stops where it would meet the device.
 """
 
+import itertools
 import json
 import re
-import subprocess
 import sys
 import tempfile
 
 import torch
 import triton
+from machine_code import WIDE_LOAD, Listing, count
+from test_against_reference import LoneShard
 from triton.backends.compiler import GPUTarget
 
 import rowseed
 from rowseed import _backends
 from rowseed._backends.triton_launches import TritonBackend
 from rowseed._backends.triton_plans import GPU
+from rowseed.distributed import sample_sharded
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -36,18 +39,18 @@ class Driver:
 
 
 def stop_before_the_device(target):
-    """Returns a dictionary that collects the kernels compiled."""
-    compiled = {}
+    """Returns a list that collects each launch's name, arguments and compiled kernel."""
+    launches = []
 
     def prepare(kernel, grid):
-        return lambda *values, **options: compiled.update(
-            {kernel.__name__: kernel.run(*values, grid=grid, warmup=True, **options)}
+        return lambda *values, **options: launches.append(
+            (kernel.__name__, values, kernel.run(*values, grid=grid, warmup=True, **options))
         )
 
     triton.runtime.driver.set_active(Driver(TARGETS[target]))
     triton.JITFunction.__getitem__ = prepare
     _backends.LOADERS["triton"] = lambda device: TritonBackend(GPU)
-    return compiled
+    return launches
 
 
 def call_everything(logits, seed=0, offset=0, mode="raw", n=1, **settings):
@@ -68,13 +71,11 @@ def read_nvidia(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        listing = Listing(cubin.name)
     return {
-        "registers": int(re.search(r"REG:(\d+)", listing)[1]),
-        "local_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", listing))),
-        "wide_loads": len(re.findall(r"LDG\S*\.128", listing)),
-        "code": re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing),
+        "registers": listing.registers,
+        "local_bytes": listing.local_bytes,
+        "wide_loads": count(WIDE_LOAD, listing.instructions()),
     }
 
 
@@ -88,9 +89,61 @@ def read_amd(kernel):
 
 
 def machine_code(target, dtype="bfloat16"):
-    compiled = stop_before_the_device(target)
-    call_everything(torch.zeros(1, VOCAB, dtype=getattr(torch, dtype)))
+    launches = stop_before_the_device(target)
+    logits = torch.zeros(1, VOCAB, dtype=getattr(torch, dtype))
+    call_everything(logits)
+    for top_k in 50, 5000:
+        sample_sharded(logits, LoneShard(VOCAB), 0, 0, top_k=top_k, top_p=0.9, min_p=0.1, backend="triton")
+    sample_sharded(logits, LoneShard(VOCAB), 0, 0, top_k=50, top_p=0.9, filter_order="joint", backend="triton")
+    compiled = {name: kernel for name, _, kernel in launches}
     return {name: (read_nvidia if target.startswith("sm") else read_amd)(kernel) for name, kernel in compiled.items()}
+
+
+def only_count_compilations():
+    """Returns a set that collects what Triton would compile."""
+    wanted = set()
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True
+    return wanted
+
+
+def varied_calls(rows):
+    per_row = torch.arange(rows)
+    yield {}
+    yield {"seed": 1, "offset": 16, "temperature": 0, "top_k": 1, "n": 2, "mode": "scaled"}
+    yield {"seed": 2**64 - 1, "offset": 2**40, "top_k": 64, "top_p": 0.9, "min_p": 1, "n": 17, "mode": "filtered"}
+    yield {"seed": per_row, "offset": per_row.int(), "top_p": per_row.half(), "top_k": per_row.to(torch.uint8)}
+    yield {"temperature": [0.7] * rows, "filter_order": "joint", "top_p": 0.5, "n": 16}
+    yield {"seed": torch.arange(300)[1::2], "index": per_row.short(), "filter_order": torch.tensor(1)}
+    yield {"allowed": torch.zeros(rows, VOCAB // 32, dtype=torch.int32)}
+
+
+def compilations():
+    """After the first call of each operation, after other batches and settings, and after another dtype."""
+    stop_before_the_device("sm_90")
+    wanted, row = only_count_compilations(), torch.zeros(1, VOCAB, dtype=torch.bfloat16)
+    call_everything(row)
+    counts = [len(wanted)]
+    for rows in 1, 2, 16, 17, 257:
+        for keywords in varied_calls(rows):
+            call_everything(row.repeat(rows, 1), **keywords)
+    counts.append(len(wanted))
+    call_everything(row.float())
+    return [*counts, len(wanted)]
+
+
+def costs():
+    """The most launches, and the most scratch as a share of the logits, that a sampling call takes."""
+    launches, most, share = stop_before_the_device("sm_90"), 0, 0
+    only_count_compilations()
+    for vocab, keywords in itertools.product((32_000, 50_257, VOCAB, 262_144), ({}, {"top_p": 0.9}, {"top_k": 9999})):
+        logits = torch.zeros(4, vocab, dtype=torch.bfloat16)
+        for function in rowseed.sample, rowseed.sample_with_logprobs:
+            launches.clear()
+            function(logits, 0, 0, backend="triton", **keywords)
+            tensors = [value for _, values, _ in launches for value in values[1:] if isinstance(value, torch.Tensor)]
+            scratch = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+            most, share = max(most, len(launches)), max(share, scratch / logits.nbytes)
+    return most, share
 
 
 if __name__ == "__main__":

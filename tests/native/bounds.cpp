@@ -47,8 +47,8 @@ int main() {
   // Every product of a logit and the scale, under first tokens at which the subtraction rounds in different ways.
   for (const float top : {0.0f, 0.75f, -33.5f, 8388607.5f, 1e9f, -3e9f, 4e18f}) {
     check("height bound", kWords, kLanes, [&](uint32_t first) {
-      const Floats products = lesser(greater(Floats(counting_from(first)), every<Floats>(-kHeightLimit)),
-                                     every<Floats>(top));
+      const Floats products =
+          lesser(greater(Floats(counting_from(first)), every<Floats>(-kHeightLimit)), every<Floats>(top));
       using Wide = int64_t __attribute__((vector_size(8 * kLanes)));
       const Wide drops = __builtin_convertvector(products, Wide) - height(top, 1);
       const Wide margins = __builtin_convertvector(height_bound(products, top, 1), Wide) - drops;
