@@ -93,8 +93,8 @@ def machine_code(target, dtype="bfloat16"):
     logits = torch.zeros(1, VOCAB, dtype=getattr(torch, dtype))
     call_everything(logits)
     for top_k in 50, 5000:
-        sample_sharded(logits, LoneShard(VOCAB), 0, 0, top_k=top_k, top_p=0.9, min_p=0.1, backend="triton")
-    sample_sharded(logits, LoneShard(VOCAB), 0, 0, top_k=50, top_p=0.9, filter_order="joint", backend="triton")
+        sample_sharded(logits, LoneShard(0, VOCAB), 0, 0, top_k=top_k, top_p=0.9, min_p=0.1, backend="triton")
+    sample_sharded(logits, LoneShard(0, VOCAB), 0, 0, top_k=50, top_p=0.9, filter_order="joint", backend="triton")
     compiled = {name: kernel for name, _, kernel in launches}
     return {name: (read_nvidia if target.startswith("sm") else read_amd)(kernel) for name, kernel in compiled.items()}
 
