@@ -8,7 +8,7 @@ from . import memory, workloads
 from .cpu_speed import CPU, READ_TARGETS
 from .report import Figure, at_most
 from .session import TOP_5, Session, ratio
-from .timing import READ
+from .timing import READ, Contender
 from .workloads import Workload
 
 _BASE = Workload()
@@ -23,7 +23,7 @@ def scratch(session: Session) -> None:
     )
     half = Workload(dtype=torch.bfloat16)
     kinds = [Workload(kind) for kind in ("normal", "peaked", "equal", "ascending")]
-    cases = [
+    cases: list[tuple[Workload, str, Contender, float | None]] = [
         *((workload, "sampling", memory.sample_every_way, 0.125) for workload in (*kinds, half)),
         (half, "logprobs, forward and backward", memory.rowseed_gradient, 1.1),
         (half, "torch's log_softmax, forward and backward", memory.torch_gradient, None),

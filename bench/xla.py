@@ -35,7 +35,7 @@ def run(session: Session) -> None:
         session.progress(str(workload))
         logits = workload.logits().to(xla.device())
         generators = [torch.Generator().manual_seed(row) for row in range(workload.batch)]
-        contenders = {
+        contenders: dict[str, Callable[[], Tensor]] = {
             "rowseed": _rowseed(logits, **settings),
             HOST_NOISE: functools.partial(_by_sorting, logits, generators, _race, **settings),
             HOST_UNIFORM: functools.partial(_by_sorting, logits, generators, _inverse_cdf, **settings),

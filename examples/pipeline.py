@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ def run_last_stage(model_name: str, meeting_file: Path) -> None:
     del model.transformer.h[: model.config.n_layer // 2]
     join_pipeline(LAST, meeting_file)
     while True:
-        message = [None, None]
+        message: list[Any] = [None, None]
         dist.recv_object_list(message, src=FIRST)
         request_json, length = message
         hidden = torch.empty(1, length, model.config.n_embd)

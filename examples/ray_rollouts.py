@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import ray
 import torch
+from ray.actor import ActorHandle
 from ray.util.queue import Empty, Queue
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -50,9 +51,10 @@ class RolloutWorker:
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         mask = padded >= 0
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        return self.model(
+        logits: torch.Tensor = self.model(
             padded.clamp(min=0), attention_mask=mask, position_ids=positions, logits_to_keep=1, use_cache=False
         ).logits[:, -1]
+        return logits
 
     @torch.inference_mode()
     def extend(self, rollouts: list[Rollout], job: Job) -> None:
@@ -88,12 +90,12 @@ class RolloutWorker:
                 finished.put(active.popleft())
 
 
-def start_actors(count: int, *arguments, worker: type = RolloutWorker) -> list:
+def start_actors(count: int, *arguments: str, worker: type = RolloutWorker) -> list[ActorHandle]:
     actor_class = ray.remote(num_cpus=1, max_restarts=3, max_task_retries=3)(worker)
     return [actor_class.remote(*arguments) for _ in range(count)]
 
 
-def collect(actors: list, batch_sizes: list[int], prompts: list[list[int]], job: Job) -> list[Rollout]:
+def collect(actors: list[ActorHandle], batch_sizes: list[int], prompts: list[list[int]], job: Job) -> list[Rollout]:
     """Every sample of every prompt, in order."""
     waiting, finished = Queue(), Queue()
     wanted = [(index, sample) for index in range(len(prompts)) for sample in range(job.samples)]

@@ -37,14 +37,13 @@ def request(row, logits):
 @pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason="needs g++-aarch64-linux-gnu and qemu-user"
 )
-def test_known_answers_in_each_dtype_that_holds_them():
-    calls = [
-        (row, logits.to(dtype))
-        for row in _known_answers.load()["rows"]
-        for logits in [_known_answers.row_logits(row)]
-        for dtype in DTYPES[:3]
-        if logits.to(dtype).float().allclose(logits, 0, 0, equal_nan=True)
-    ]
+def test_known_answers():
+    calls = []
+    for number, row in enumerate(_known_answers.load()["rows"]):
+        logits = _known_answers.row_logits(row)
+        exact = [copy for copy in map(logits.to, DTYPES[:3]) if copy.float().allclose(logits, 0, 0, equal_nan=True)]
+        # A long row takes seconds here, so those take turns among the dtypes that hold them.
+        calls += [(row, copy) for copy in (exact if logits.numel() < 2000 else [exact[number % len(exact)]])]
     assert {logits.dtype for _, logits in calls} == set(DTYPES[:3])
     program = native.program("known_answers", "-O3", "-static", compiler=COMPILER)
     lines = subprocess.check_output([EMULATOR, program], input="\n".join(request(*call) for call in calls), text=True)

@@ -71,6 +71,8 @@ def test_calls_after_a_fork_taken_while_other_threads_sample():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_flushing_subnormals_changes_nothing_for_normal_logits(tuned, dtype):
+    if tuned.simulated:
+        pytest.skip("the host's mode does not reach a GPU")
     logits = torch.cat([rows.normal(1, 3000) * 1e-5, rows.normal(1, 3000).round(), torch.zeros(1, 3000)]).to(dtype)
     for settings in {"top_k": 700, "temperature": 1e-5}, {"top_p": 0.2}, {"min_p": 1.0}, {"top_k": 5}:
         arguments = {"seed": 1, "offset": 2, "mode": "filtered", "top_n": 3, **settings}

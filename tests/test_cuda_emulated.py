@@ -106,11 +106,11 @@ def test_each_route_gives_the_reference_result_in_one_launch(cluster):
 
 @pytest.mark.parametrize("barrier", emulator.barriers())
 def test_a_removed_barrier_is_caught(barrier):
-    targets = [emulated(cluster=2, removed_barrier=barrier)]
+    target = emulated(cluster=2, removed_barrier=barrier)
     with pytest.raises(RuntimeError, match=r"race: |a block that has ended"):
         for _, operation, arguments, settings in examples():
-            for target in targets:
-                getattr(target, operation)(*arguments, **settings)
+            getattr(target, operation)(*arguments, **settings)
+        target.sample(torch.zeros(1, 1).expand(1, 270_000), 1, 0)  # long enough that a warp refills its queue
 
 
 @for_each_cluster

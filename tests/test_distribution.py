@@ -13,7 +13,7 @@ from goodness import ALPHA
 import rowseed
 
 ROW = rows.normal(300) * 2
-THREE_FILTERS = {"temperature": 1.3, "top_k": 60, "top_p": 0.7, "min_p": 0.05}
+THREE_FILTERS = {"temperature": 1.3, "top_k": 60, "top_p": 0.7, "min_p": 0.02}
 SETTINGS = [
     {},
     {"temperature": 0.6},

@@ -35,6 +35,7 @@ def run_examples(target):
         (flat, 1, {"top_k": 1500, "top_p": 0.5}),
         (flat.half(), 3, {"top_p": 0.001}),
         (ties[:, :8], 8, {"top_p": 0.5 + 2**-20}),
+        (ties, 2, {"top_p": 1e-4}),
         (ties, 1, {"top_k": 3000, "top_p": 0.3}),
     ]:
         arguments = logits.expand(seeds, -1), range(seeds), 0

@@ -1,6 +1,9 @@
 // A row's kept set and its token. A filter whose cut is costly to find is checked against the race's winner instead.
 #pragma once
 
+#include <optional>
+
+#include "estimate.h"
 #include "race.h"
 #include "select.h"
 
@@ -81,6 +84,12 @@ private:
     return total_;
   }
 
+  Bounds rough_total() {
+    if (!rough_total_)
+      rough_total_ = estimate_within(row_, weigher_, in_total_);
+    return *rough_total_;
+  }
+
   Cut top_p_among(const std::vector<Key> &leaders) const {
     uint64_t sums[kFewLeaders], sum = 0;
     size_t count = 0;
@@ -105,19 +114,19 @@ private:
   bool top_p_keeps_next(Cut before) {
     if (!top_p_open_)
       return true;
-    // Counting is far cheaper than weighing, and no token before this one weighs less than it does.
-    if (total_ && count_within(row_, before) * weigher_(before.logit) >= budget(total_)) {
-      row_.routes |= kCheckOnCount;
-      return false;
-    }
-    const uint64_t weight = weight_within(row_, weigher_, before);
-    // A part of the total gives a budget that is no larger.
-    if (!total_ && (weight == 0 || weight < budget(weight_of_maxima(row_, weigher_, in_total_)))) {
+    // The budget never falls as the total rises, and the total holds the first token and any block's maximum.
+    const Bounds weight = estimate_within(row_, weigher_, before);
+    if (!rough_total_ && (weight.high < budget(weigher_(row_.top)) ||
+                          weight.high < budget(least_weight_within(row_, weigher_, in_total_)))) {
       row_.routes |= kCheckOnMaxima;
       return true;
     }
+    if (const bool kept = weight.high < budget(rough_total().low); kept || weight.low >= budget(rough_total().high)) {
+      row_.routes |= kCheckOnEstimate;
+      return kept;
+    }
     row_.routes |= kCheckOnTotal;
-    return weight < budget(total());
+    return weight_within(row_, weigher_, before) < budget(total());
   }
 
   Row &row_;
@@ -127,6 +136,7 @@ private:
   bool top_k_open_, top_p_open_; // on, and not yet part of cut_
   Cut cut_, in_total_;           // the kept set is within cut_
   uint64_t total_ = 0;           // top-p's Z, once it is known
+  std::optional<Bounds> rough_total_;
 };
 
 } // namespace rowseed::cpu

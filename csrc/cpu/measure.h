@@ -48,16 +48,16 @@ inline int64_t count_within(Row &row, Cut cut) {
   return count;
 }
 
-__attribute__((noinline)) inline uint64_t weight_of_row(Row &row, const Weigher &weigher) {
-  WeightSum sum(weigher);
+template <class Sum> __attribute__((noinline)) auto sum_of_row(Row &row, const Weigher &weigher) {
+  Sum sum(weigher);
   row.visit_all([&](const Logits &logits) ROWSEED_LAMBDA { sum.add(logits); });
   return sum.total();
 }
 
-inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
+template <class Sum> __attribute__((noinline)) auto sum_within(Row &row, const Weigher &weigher, Cut cut) {
   if (cut.keeps_all())
-    return weight_of_row(row, weigher);
-  WeightSum sum(weigher);
+    return sum_of_row<Sum>(row, weigher);
+  Sum sum(weigher);
   row.visit_blocks(cut, [&](int block) ROWSEED_LAMBDA {
     row.read_ahead(2);
     const Logits logits = row.load(block);
@@ -67,15 +67,8 @@ inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
   return sum.total();
 }
 
-// At most weight_within(), and on real logits most of it, for a 32nd of the work.
-inline uint64_t weight_of_maxima(Row &row, const Weigher &weigher, Cut cut) {
-  WeightSum sum(weigher);
-  const Cut without_ties{cut.logit, -1};
-  for (int group = 0; group < row.groups(); ++group) {
-    row.read_ahead(2);
-    sum.add(only(without_ties.keeps(row.maxima(group), 0), row.maxima(group)));
-  }
-  return sum.total();
+inline uint64_t weight_within(Row &row, const Weigher &weigher, Cut cut) {
+  return sum_within<WeightSum>(row, weigher, cut);
 }
 
 } // namespace rowseed::cpu

@@ -17,7 +17,7 @@ enum Route : uint32_t {
   kCheckRank = 1 << 8,
   kCheckOnMaxima = 1 << 9,
   kCheckOnTotal = 1 << 10,
-  kCheckOnCount = 1 << 11,
+  kCheckOnEstimate = 1 << 11,
   kRaceAgain = 1 << 12,
   kOutOfTries = 1 << 13,
 };

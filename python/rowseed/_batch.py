@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
     logits: Tensor  # [B, T, V], any strides
     allowed: Tensor | None = None  # int32 [B, T, W], any strides, indexed by token id
-    index: Tensor | None = None  # [B]
+    index: Tensor | None = None  # type: ignore[assignment]  # [B]; it hides tuple.index
     seed: Column = 0
     offset: Column = 0
     top_k: Column = 0
@@ -48,7 +48,7 @@ class Penalties(NamedTuple):
     output_tokens: Tensor  # integer [B, any]
     bias_tokens: Tensor | None  # integer [slots, n]
     bias_values: Tensor | None  # [slots, n]
-    index: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
     repetition: Column
     frequency: Column
     presence: Column

@@ -170,10 +170,12 @@ def _sample_out(out: Tensor, *flat: Any) -> None:
     torch.autograd.graph.increment_version(out)
 
 
-def _apply_penalties(*arguments: Any) -> None:
+def _apply_penalties(source: Tensor | None, *arguments: Any) -> None:
     *tensors, real_tensors, reals, slots, name = arguments
     penalties = Penalties._make([*tensors, *_join(real_tensors, reals), slots])
     backend = _backends.choose(name, penalties.logits.device)
+    if source is not None:  # widened here, where Inductor cannot drop the rounding of what made it
+        penalties.logits.copy_(source)
     if penalties.logits.numel():
         backend.apply_penalties(penalties)
     torch.autograd.graph.increment_version(penalties.logits)
@@ -182,8 +184,8 @@ def _apply_penalties(*arguments: Any) -> None:
 sample_out = _define("sample_out", f"(Tensor(a!) out, {_BATCH}) -> ()", _sample_out, lambda *_: None)
 apply_penalties = _define(
     "apply_penalties",
-    "(Tensor(a!) logits, Tensor prompt_tokens, Tensor output_tokens, Tensor? bias_tokens, Tensor? bias_values, "
-    f"Tensor? index, {_REALS}, SymInt slots, str backend) -> ()",
+    "(Tensor? source, Tensor(a!) logits, Tensor prompt_tokens, Tensor output_tokens, Tensor? bias_tokens, "
+    f"Tensor? bias_values, Tensor? index, {_REALS}, SymInt slots, str backend) -> ()",
     _apply_penalties,
     lambda *_: None,
 )

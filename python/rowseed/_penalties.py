@@ -62,10 +62,11 @@ def apply_penalties(
     backend = _ops.backend_name(backend)
 
     if out is None:
-        out = logits.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    elif _arguments.out_tensor(out, torch.float32, device, logits.shape) is not logits:
-        out.copy_(logits.detach())
+        out = logits.new_empty(logits.shape, dtype=torch.float32)
+    else:
+        _arguments.out_tensor(out, torch.float32, device, logits.shape)
     _ops.apply_penalties(
+        None if out is logits else _arguments.detached(logits),
         out,
         prompt_tokens,
         output_tokens,

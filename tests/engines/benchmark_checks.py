@@ -11,7 +11,8 @@ from rowseed.bench.session import Session
 
 
 class BenchmarkChecks:
-    def test_the_timed_steps_do_the_work_of_their_setting(self):
+    def test_the_timed_steps_do_the_work_of_their_setting(self, monkeypatch):
+        monkeypatch.delenv("ROWSEED_FILTER_ORDER", raising=False)
         engine = import_module(f"rowseed.bench.engine_steps.{self.ENGINE}")
         logits = workloads.Workload("flat", 32, 2000).logits() * 2
         for setting in engine.SETTINGS:

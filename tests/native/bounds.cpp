@@ -2,6 +2,7 @@
 #include <cinttypes>
 #include <cstdio>
 
+#include "cpu/estimate.h"
 #include "cpu/race.h"
 
 using namespace rowseed;
@@ -44,9 +45,24 @@ int main() {
     return (previous > before) + (gap > 40 * kUnitsPerBit && previous);
   });
 
+  check("rough weight", kMaxGap + 1, kLanes, [](uint32_t first) {
+    const Uints gaps = lesser(counting_from(first), every<Uints>(kMaxGap));
+    const Floats rough = rough_weight(gaps);
+    int outside = 0;
+    for (int i = 0; i < kLanes; ++i) {
+      const double exact = double(weight(gaps[i]));
+      outside += exact < rough[i] * kLeastPerRough - 1 || exact > rough[i] * kMostPerRough;
+    }
+    return outside;
+  });
+
   // Every product of a logit and the scale, under first tokens at which the subtraction rounds in different ways.
   for (const float top : {0.0f, 0.75f, -33.5f, 8388607.5f, 1e9f, -3e9f, 4e18f}) {
     check("height bound", kWords, kLanes, [&](uint32_t first) {
+      // Further down the bound is a constant, which holds there if it does here.
+      const float near = bit_cast<float>(first), far = bit_cast<float>(first + kLanes - 1);
+      if (!(std::min(near, far) <= top && std::max(near, far) >= top - 0x1p31f))
+        return 0;
       const Floats products =
           lesser(greater(Floats(counting_from(first)), every<Floats>(-kHeightLimit)), every<Floats>(top));
       using Wide = int64_t __attribute__((vector_size(8 * kLanes)));

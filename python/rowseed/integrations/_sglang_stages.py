@@ -45,7 +45,7 @@ def _prompt_tokens(req: Any, info: Any) -> Tensor:
     if not hasattr(req, "rowseed_prompt"):
         ids = [token for token in set(req.origin_input_ids) if 0 <= token < info.vocab_size]
         req.rowseed_prompt = async_h2d_tensor(torch.tensor(ids, dtype=torch.int64), info.device)
-    return req.rowseed_prompt
+    return req.rowseed_prompt  # type: ignore[no-any-return]
 
 
 def _copy_request_tokens(copy_for_forward: Callable[..., Any], info: Any) -> Any:

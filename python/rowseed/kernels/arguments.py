@@ -53,7 +53,7 @@ class Source(NamedTuple):
 
 class Columns(NamedTuple):
     slots: Sealed
-    index: Column  # a scalar stands for no index
+    index: Column  # type: ignore[assignment]  # a scalar stands for no index
     seed: Column
     offset: Column
     top_k: Column

@@ -70,7 +70,7 @@ def load_listed(
     """The logits and keys of `visit` listed blocks."""
     turns = start + tl.arange(0, SIZES.visit)
     blocks = tl.load(room.listed + turns, turns < tl.where(listed < row.blocks, listed, 0), row.blocks)
-    return load_blocks(row, tl.where(listed < row.blocks, blocks, turns))
+    return load_blocks(row, tl.where(listed < row.blocks, blocks, turns))  # type: ignore[no-any-return]
 
 
 @triton.jit

@@ -71,6 +71,9 @@ def test_every_rank_draws_the_text_of_one_process(results, name):
 
 def test_the_only_collectives_are_the_split_model_s_sums(results):
     for result in results:
-        collectives = {name: {op for op in run.operators if op.startswith("c10d::")} for name, run in result.items()}
-        assert collectives == {"distilgpt2": set(), "split llama": {"c10d::allreduce_"}}
+        whole, split = (
+            {op for op in run.operators if op.startswith(("c10d::", "deepspeed::"))} for run in result.values()
+        )
+        # Which of the two does the sums depends on the processor.
+        assert not whole and split and split <= {"c10d::allreduce_", "deepspeed::inference_all_reduce_"}
         assert result["split llama"].weights < load("split llama").num_parameters()

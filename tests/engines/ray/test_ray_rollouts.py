@@ -114,9 +114,12 @@ def test_another_step_draws_other_samples(actors, prompts, one_actor):
     assert all(new.tokens != old.tokens for new, old in zip(other, one_actor[:16], strict=True))
 
 
-def test_with_a_batched_model_rollouts_part_only_where_its_logits_do(actors, prompts, capsys):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_with_a_batched_model_rollouts_part_only_where_its_logits_do(actors, prompts, capsys, dtype):
+    if dtype == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this processor takes over ten minutes in bfloat16")
     job = replace(JOB, batch_model=True)
-    ray.get([actor.load.remote(REAL_MODEL, "bfloat16") for actor in actors[:2]])
+    ray.get([actor.load.remote(REAL_MODEL, dtype) for actor in actors[:2]])
     first, second = collect(actors[:1], [64], prompts, job), collect(actors[:2], [21, 30], prompts, job)
     parted = other_logits = 0
     for a, b in zip(first, second, strict=True):
@@ -126,4 +129,4 @@ def test_with_a_batched_model_rollouts_part_only_where_its_logits_do(actors, pro
             if a.logit_digests[position] == b.logit_digests[position]:
                 assert (a.tokens[position], a.logprobs[position]) == (b.tokens[position], b.logprobs[position])
     with capsys.disabled():
-        print(f"\nbatched bfloat16 model: of {len(first)} rollouts, {other_logits} saw other logits, {parted} parted")
+        print(f"\nbatched {dtype} model: of {len(first)} rollouts, {other_logits} saw other logits, {parted} parted")

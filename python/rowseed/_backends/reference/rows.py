@@ -23,7 +23,7 @@ def chunk_logits(device: torch.device) -> int:
 def chunks(logits: Tensor) -> Iterator[Chunk]:
     requests, positions, vocab = logits.shape
     # On XLA, a write to part of a tensor is lost inside a custom operator. Chunks would share one graph there anyway.
-    rows = max(1, requests * positions if logits.is_xla else chunk_logits(logits.device) // vocab)
+    rows = max(1, requests * positions if logits.device.type == "xla" else chunk_logits(logits.device) // vocab)
     request_step = max(1, rows // positions)
     for b in range(0, requests, request_step):
         for t in range(0, positions, rows):
