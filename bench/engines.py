@@ -2,8 +2,7 @@
 
 import time
 from importlib import import_module
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import distributions, version
 
 import torch
 
@@ -16,13 +15,18 @@ from .workloads import Unavailable, Workload
 ENGINES = ("vllm", "sglang", "transformers")
 
 
+def _installed(name: str) -> bool:
+    """By its metadata, since any folder of that name could be imported."""
+    return any(distributions(name=name))
+
+
 def installed_engine() -> str:
-    return next(filter(find_spec, ENGINES), ENGINES[-1])
+    return next(filter(_installed, ENGINES), ENGINES[-1])
 
 
 def run(session: Session) -> None:
     name = installed_engine()
-    if not find_spec(name):
+    if not _installed(name):
         raise Unavailable("it needs vLLM, SGLang or transformers")
     engine = import_module(f".engine_steps.{name}", __package__)
     session.report.environment["versions"][name] = version(name)

@@ -70,6 +70,16 @@ ROWSEED_INLINE Logits load_block(const char *address, Dtype dtype) {
   return by_part([&](int p) ROWSEED_LAMBDA { return widen_float16(halves(p)); });
 }
 
+// For maxima and sums. Two bfloat16 share a word, and each is one instruction from a float.
+ROWSEED_INLINE Logits load_any_order(const char *address, Dtype dtype) {
+  if (dtype != kBfloat16)
+    return load_block(address, dtype);
+  return by_part([&](int p) ROWSEED_LAMBDA {
+    const Uints pairs = Array::load<Uints>(address + p / 2 * sizeof(Uints));
+    return p % 2 ? Floats(pairs & 0xFFFF0000) : from_bfloat16(pairs);
+  });
+}
+
 // Writes the first `count` values, or all 32.
 ROWSEED_INLINE void store_block(char *address, Dtype dtype, const Logits &values, int64_t count) {
   const auto write = [&](const auto &block) ROWSEED_LAMBDA {

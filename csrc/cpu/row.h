@@ -10,9 +10,11 @@ namespace rowseed::cpu {
 
 constexpr int kCacheLine = 64;
 
-// Into the second-level cache. The place may be past the end of the tensor.
-ROWSEED_INLINE void prefetch(const char *start, int bytes) {
-  __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(start) + bytes), 0, 2);
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
+
+// The place may be past the end of the tensor.
+template <Cache cache> ROWSEED_INLINE void prefetch(const char *start, int bytes) {
+  __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(start) + bytes), 0, cache);
 }
 
 // A thread keeps one Row, and opens each of its rows in turn. Blocks are numbered from 0, and 32 make a group.
@@ -54,7 +56,7 @@ public:
     if (ahead_bytes_ < lines * kCacheLine)
       return;
     for (int line = 0; line < lines; ++line)
-      prefetch(ahead_, line * kCacheLine);
+      prefetch<kSecondLevel>(ahead_, line * kCacheLine);
     ahead_ += lines * kCacheLine;
     ahead_bytes_ -= lines * kCacheLine;
   }
@@ -100,19 +102,17 @@ public:
     return true;
   }
 
-  // Calls visit(logits) for every block that has a live token, and perhaps for others. +inf is the largest float.
+  // Calls visit(logits) for every block that has a live token, and perhaps for others. A block's logits come in any
+  // order, and +inf is the largest float.
   template <class Visit> ROWSEED_INLINE void visit_all(Visit visit) {
     const bool plain = !allowed_ && top < kLargest;
     for (int group = 0; group < groups_; ++group) {
       const int first = group * kBlock;
       const uint32_t live = blocks_within(Cut{}, group);
       if (plain && live == kAllBits && first >= first_whole_ && first + kBlock <= stop_whole_) {
-        const Dtype dtype = dtype_;
-        const char *start = address(first, dtype);
-        for (int i = 0; i < kBlock; ++i, start += kBlock * bytes_of(dtype)) {
-          read_ahead(2);
-          visit(load_block(start, dtype));
-        }
+        dtype_ == kFloat32    ? visit_group<kFloat32>(first, visit)
+        : dtype_ == kBfloat16 ? visit_group<kBfloat16>(first, visit)
+                              : visit_group<kFloat16>(first, visit);
       } else {
         for_each_bit(live, [&](int i) ROWSEED_LAMBDA { visit(load(first + i)); });
       }
@@ -120,7 +120,8 @@ public:
   }
 
 private:
-  static constexpr int kScanAhead = 2048; // bytes; the hardware's own prefetch stops at each page
+  // The hardware's prefetch starts afresh at each page, so one stream of loads leaves memory idle a third of the time.
+  static constexpr int kStreams = 4, kScanAhead = 512; // bytes ahead in each
 
   const char *address(int block, Dtype dtype) const {
     return data_ + (int64_t(block) * kBlock - lead_) * bytes_of(dtype);
@@ -135,6 +136,14 @@ private:
       values[i] = column >= 0 && column < columns ? batch_.logits.real(request_, position_, column) : -kInfinity;
     }
     return load_block(reinterpret_cast<const char *>(values), kFloat32);
+  }
+
+  template <Dtype dtype, class Visit> ROWSEED_INLINE void visit_group(int first, Visit visit) {
+    const char *start = address(first, dtype);
+    for (int i = 0; i < kBlock; ++i, start += kBlock * bytes_of(dtype)) {
+      read_ahead(bytes_of(dtype) / 2);
+      visit(load_any_order(start, dtype));
+    }
   }
 
   static constexpr uint32_t even_lanes(uint32_t i) { return 2 * i; }
@@ -158,22 +167,30 @@ private:
     }
   }
 
-  // The loop stays rolled: unrolled, its loads leave the order of their addresses, and the hardware prefetches worse.
-  template <Dtype dtype, bool masked> ROWSEED_INLINE Floats whole_maxima(int first) const {
+  // A stretch is kLanes blocks, whose maxima fill a vector. This reads several, `apart` from each other, side by side.
+  // The loops stay rolled: unrolled, a stream's loads leave the order of their addresses, and prefetch worse.
+  template <Dtype dtype, bool masked, int streams> ROWSEED_INLINE void scan_whole(int stretch, int apart) {
     constexpr int kBytes = kBlock * bytes_of(dtype);
-    Floats pairs[kLanes / 2];
+    Floats pairs[streams][kLanes / 2];
     _Pragma("GCC unroll 1") for (int pair = 0; pair < kLanes / 2; ++pair) {
-      const char *start = address(first, dtype) + 2 * pair * kBytes;
-      for (int line = 0; line < 2 * kBytes; line += kCacheLine)
-        prefetch(start, kScanAhead + line);
-      const auto read = [&](int i) ROWSEED_LAMBDA {
-        const Logits logits = load_block(start + i * kBytes, dtype);
-        return lane_maxima(masked ? only(allowed(first + 2 * pair + i), logits) : logits);
-      };
-      pairs[pair] = fold<2>(read, 0);
+      _Pragma("GCC unroll 1") for (int stream = 0; stream < streams; ++stream) {
+        const int first = (stretch + stream * apart) * kLanes + 2 * pair;
+        const char *start = address(first, dtype);
+        for (int line = 0; line < 2 * kBytes; line += kCacheLine)
+          prefetch<kFirstLevel>(start, kScanAhead + line);
+        const auto read = [&](int i) ROWSEED_LAMBDA {
+          const char *block = start + i * kBytes;
+          return lane_maxima(masked ? only(allowed(first + i), load_block(block, dtype)) : load_any_order(block, dtype));
+        };
+        pairs[stream][pair] = fold<2>(read, 0);
+      }
     }
-    return fold<kLanes / 2>([&](int pair) ROWSEED_LAMBDA { return pairs[pair]; }, 0);
+    for (int stream = 0; stream < streams; ++stream)
+      stretch_maxima(stretch + stream * apart) =
+          fold<kLanes / 2>([&](int pair) ROWSEED_LAMBDA { return pairs[stream][pair]; }, 0);
   }
+
+  Floats &stretch_maxima(int stretch) { return storage_[unsigned(stretch) / kParts].part[unsigned(stretch) % kParts]; }
 
   __attribute__((noinline)) Floats edge_maxima(int first) const {
     Floats lanes[kLanes];
@@ -185,13 +202,25 @@ private:
   template <Dtype dtype> void scan() { allowed_ ? scan<dtype, true>() : scan<dtype, false>(); }
 
   template <Dtype dtype, bool masked> __attribute__((noinline)) void scan() {
+    const int stretches = groups_ * kParts, stop = stop_whole_ / kLanes;
+    int next = 0;
+    for (; next * kLanes < first_whole_; ++next)
+      stretch_maxima(next) = edge_maxima(next * kLanes);
+    // An odd distance keeps the streams out of each other's cache sets.
+    if (const int apart = ((stop - next) / kStreams - 1) | 1; apart > 0) {
+      for (int step = 0; step < apart; ++step)
+        scan_whole<dtype, masked, kStreams>(next + step, apart);
+      next += kStreams * apart;
+    }
+    for (; next < stop; ++next)
+      scan_whole<dtype, masked, 1>(next, 0);
+    for (; next < stretches; ++next)
+      stretch_maxima(next) = edge_maxima(next * kLanes);
+
     Floats largest = every<Floats>(-kInfinity);
-    for (int first = 0; first < groups_ * kBlock; first += kLanes) {
-      const bool whole = first >= first_whole_ && first + kLanes <= stop_whole_;
-      Floats found = whole ? whole_maxima<dtype, masked>(first) : edge_maxima(first);
-      found = lesser(found, every<Floats>(kLargest));
-      storage_[first / kBlock].part[first % kBlock / kLanes] = found;
-      largest = greater(found, largest);
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      stretch_maxima(stretch) = lesser(stretch_maxima(stretch), every<Floats>(kLargest));
+      largest = greater(stretch_maxima(stretch), largest);
     }
     top = live_logit(fold<kLanes>([&](int) ROWSEED_LAMBDA { return largest; }, 0)[0]);
   }

@@ -6,6 +6,7 @@ import pytest
 import sglang_engine
 from engines.contract import Contract, assert_kept_sets, assert_scores
 from engines.workload import END, all_requests, expected
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from sglang_engine import params
 
@@ -28,7 +29,11 @@ def test_logprobs_are_scaled_and_unfiltered(engine):
 
 def test_the_sampling_mask_is_the_kept_set(engine):
     request = all_requests()[5]
-    [result] = engine.generate([request], [params(request, 4)], return_sampling_mask=True)
+    # As the HTTP server sends it: Engine.generate has no such keyword.
+    asked = GenerateReqInput(
+        input_ids=list(request.prompt), sampling_params=params(request, 4), return_sampling_mask=True
+    )
+    result = engine.engine.loop.run_until_complete(anext(engine.engine.tokenizer_manager.generate_request(asked, None)))
     assert_kept_sets(request, result["output_ids"], result["meta_info"]["output_token_sampling_mask"])
 
 
@@ -46,7 +51,7 @@ def test_a_request_with_no_token_ends_and_the_others_go_on(engine, options):
         return_logprob=True,
     )
     assert ended["output_ids"] == [END]
-    assert ended["meta_info"]["finish_reason"]["type"] == ("abort" if options else "stop")
+    assert ended["meta_info"]["finish_reason"]["type"] == "stop"
     assert -math.inf < ended["meta_info"]["output_token_logprobs"][0][0] < -1e38
     assert [before["output_ids"], after["output_ids"]] == expected(requests[::2], 4)
 

@@ -45,7 +45,7 @@ print(sampler._CUSTOM_SAMPLER_FACTORIES, [name for name in sys.modules if name.s
     ("arguments", "flag"),
     [
         ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm"),
-        ({"rl_on_policy_target": "fsdp"}, "--rl-on-policy-target"),
+        ({"rl_on_policy_target": "fsdp", "attention_backend": "triton"}, "--rl-on-policy-target"),
     ],
 )
 def test_what_the_hook_cannot_reach_is_refused(arguments, flag):
