@@ -23,8 +23,10 @@ Sampler = Callable[[], float]  # takes one sample, in seconds a call
 
 READ = "plain read"
 _BURST_SECONDS = 2e-3  # short calls are timed several at a time, so that the clock and the switch do not count
+_SLOW_SECONDS = 0.1  # a first call may load code, so a shorter one is timed again
 _GRAPH_CALLS = 16
 _MAX_COPIES = 4096
+_STREAMS, _STREAM_WORDS = 16, 8224
 _PACKAGES = ("torch", "numpy", "triton", "transformers", "flashinfer-python", "vllm")
 
 
@@ -68,7 +70,8 @@ def clocked(call: Callable[[], object], device: torch.device | str = "cpu", burs
         return (time.perf_counter() - start) / calls
 
     first = sample(1)
-    calls = 1 if not burst or (first > _BURST_SECONDS and str(device) == "cpu") else int(_BURST_SECONDS / sample(1)) + 1
+    slow = first > _SLOW_SECONDS and str(device) == "cpu"
+    calls = 1 if slow or not burst else int(_BURST_SECONDS / sample(1)) + 1
     return lambda: sample(calls)
 
 
@@ -139,7 +142,16 @@ def plain_reads(logits: Tensor) -> dict[str, Contender]:
         reads["int32 amax()"] = lambda x: x.view(-1).view(torch.int32).amax()
     if logits.device.type == "cpu":
         reads["NumPy int16 max()"] = lambda x: x.view(torch.int16).numpy().max()
+    if logits.device.type == "cpu" and logits.nbytes % (4 * _STREAMS * _STREAM_WORDS) < logits.nbytes // 100:
+        reads[f"int32 amax over {_STREAMS} streams"] = _read_in_streams(logits)
     return reads
+
+
+def _read_in_streams(logits: Tensor) -> Contender:
+    """One core reads faster from several places at once, as rowseed does. This leaves out under 1% of the bytes."""
+    out = torch.empty(logits.nbytes // (4 * _STREAMS * _STREAM_WORDS), _STREAM_WORDS, dtype=torch.int32)
+    covered = _STREAMS * out.nbytes // logits.itemsize
+    return lambda x: torch.amax(x.view(-1)[:covered].view(torch.int32).view(len(out), _STREAMS, -1), 1, out=out)
 
 
 @contextlib.contextmanager

@@ -2,28 +2,22 @@
 #pragma once
 
 #include "row.h"
+#include "weights.h"
 
 namespace rowseed::cpu {
-
-// Value i of a part is lane i / 2 of the half i % 2.
-struct Weights {
-  Longs half[2];
-};
-
-ROWSEED_INLINE Weights weights_of(const Weigher &weigher, Floats logits) {
-  const Longs gaps = Longs(weigher.gap<Uints>(logits));
-  return {{power(gaps & 0xFFFFFFFF).value<Longs>(), power(gaps >> 32).value<Longs>()}};
-}
 
 class WeightSum {
 public:
   explicit WeightSum(const Weigher &weigher) : weigher_(weigher) {}
 
   ROWSEED_INLINE void add(const Logits &logits) {
+    constexpr int kAtOnce = std::min(kParts, 4);
     ROWSEED_UNROLL
-    for (const Floats &part : logits.part) {
-      const Weights weights = weights_of(weigher_, part);
-      lanes_ += weights.half[0] + weights.half[1];
+    for (int p = 0; p < kParts; p += kAtOnce) {
+      const auto weights = weights_of<kAtOnce>(weigher_, logits.part + p);
+      ROWSEED_UNROLL
+      for (const Longs &half : weights.each)
+        lanes_ += half;
     }
   }
 

@@ -180,7 +180,8 @@ private:
           prefetch<kFirstLevel>(start, kScanAhead + line);
         const auto read = [&](int i) ROWSEED_LAMBDA {
           const char *block = start + i * kBytes;
-          return lane_maxima(masked ? only(allowed(first + i), load_block(block, dtype)) : load_any_order(block, dtype));
+          return lane_maxima(masked ? only(allowed(first + i), load_block(block, dtype))
+                                    : load_any_order(block, dtype));
         };
         pairs[stream][pair] = fold<2>(read, 0);
       }

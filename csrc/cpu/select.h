@@ -146,9 +146,9 @@ struct Band {
         return true;
       }
       const Logits inside = only(bits, logits);
-      const auto weights = by_part([&](int p) ROWSEED_LAMBDA { return weights_of(*weigher, inside.part[p]); });
+      const auto weights = by_part([&](int p) ROWSEED_LAMBDA { return weights_of<1>(*weigher, inside.part + p); });
       for_many_bits(bits, [&](unsigned i) ROWSEED_LAMBDA {
-        counters[places[i]] += weights.part[i / kLanes].half[i % 2][i % kLanes / 2];
+        counters[places[i]] += weights.part[i / kLanes].each[i % 2][i % kLanes / 2];
       });
       return true;
     });

@@ -29,9 +29,14 @@ template <class Word> struct Power {
   template <class Long> ROWSEED_INLINE Long value() const { return (Long(mantissa) << 10) >> shift; }
 };
 
+template <class Word> ROWSEED_INLINE Word power_fraction(Word gap) { return (0u - gap) << 8; }
+template <class Word> ROWSEED_INLINE Word power_shift(Word gap) { return (gap + (kUnitsPerBit - 1)) >> 24; }
+template <class Word> ROWSEED_INLINE Word power_mantissa(Word fraction) {
+  return horner(fraction, 1073741824, 744266012, 257869054, 59934847, 9654007, 2017903);
+}
+
 template <class Word> ROWSEED_INLINE Power<Word> power(Word gap) {
-  const Word t = (0u - gap) << 8;
-  return {horner(t, 1073741824, 744266012, 257869054, 59934847, 9654007, 2017903), (gap + (kUnitsPerBit - 1)) >> 24};
+  return {power_mantissa(power_fraction(gap)), power_shift(gap)};
 }
 
 ROWSEED_INLINE uint64_t weight(uint32_t gap) { return power(gap).value<uint64_t>(); }
