@@ -67,11 +67,20 @@ def _unflatten(flat: Sequence[Any]) -> tuple[Any, Batch]:
     return _backends.choose(backend, logits.device), Batch(logits, allowed, index, *columns)
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rowseed::{name}", fake, lib=_library)
-    return getattr(torch.ops.rowseed, name).default
+class _Operator:
+    """Defines an operator, and calls it."""
+
+    def __init__(self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"rowseed::{name}", fake, lib=_library)
+        self.registered = getattr(torch.ops.rowseed, name).default
+        # XLA refuses a custom operator that writes, and misplaces writes to views inside one. So there, it runs bare.
+        self.on_xla = run
+        self.first_tensor = [argument.startswith("Tensor") for argument in schema[1:].split(", ")].index(True)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self.on_xla if arguments[self.first_tensor].is_xla else self.registered)(*arguments)
 
 
 def _define_on_batch(name: str, leading: str, returns: str, allocate: Callable[..., tuple[Tensor, ...]]) -> Any:
@@ -89,7 +98,7 @@ def _define_on_batch(name: str, leading: str, returns: str, allocate: Callable[.
             getattr(backend, name)(batch, *own, *outputs)
         return outputs if len(outputs) > 1 else outputs[0]
 
-    return _define(name, f"({leading}{_BATCH}) -> {returns}", run, fake)
+    return _Operator(name, f"({leading}{_BATCH}) -> {returns}", run, fake)
 
 
 def _by_row(logits: Tensor, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -163,6 +172,15 @@ def _backward_logprobs(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
 torch.library.register_autograd("rowseed::logprobs", _backward_logprobs, setup_context=_save_logprobs, lib=_library)
 
 
+class _BareLogprobs(torch.autograd.Function):
+    forward = staticmethod(logprobs.on_xla)
+    setup_context = staticmethod(_save_logprobs)
+    backward = staticmethod(_backward_logprobs)  # type: ignore[assignment]
+
+
+logprobs.on_xla = _BareLogprobs.apply
+
+
 def _sample_out(out: Tensor, *flat: Any) -> None:
     backend, batch = _unflatten(flat)
     if out.numel():
@@ -170,21 +188,21 @@ def _sample_out(out: Tensor, *flat: Any) -> None:
     torch.autograd.graph.increment_version(out)
 
 
-def _apply_penalties(source: Tensor | None, *arguments: Any) -> None:
+def _apply_penalties(out: Tensor, source: Tensor | None, *arguments: Any) -> None:
     *tensors, real_tensors, reals, slots, name = arguments
-    penalties = Penalties._make([*tensors, *_join(real_tensors, reals), slots])
-    backend = _backends.choose(name, penalties.logits.device)
+    penalties = Penalties._make([out, *tensors, *_join(real_tensors, reals), slots])
+    backend = _backends.choose(name, out.device)
     if source is not None:  # widened here, where Inductor cannot drop the rounding of what made it
-        penalties.logits.copy_(source)
-    if penalties.logits.numel():
+        out.copy_(source)
+    if out.numel():
         backend.apply_penalties(penalties)
-    torch.autograd.graph.increment_version(penalties.logits)
+    torch.autograd.graph.increment_version(out)
 
 
-sample_out = _define("sample_out", f"(Tensor(a!) out, {_BATCH}) -> ()", _sample_out, lambda *_: None)
-apply_penalties = _define(
+sample_out = _Operator("sample_out", f"(Tensor(a!) out, {_BATCH}) -> ()", _sample_out, lambda *_: None)
+apply_penalties = _Operator(
     "apply_penalties",
-    "(Tensor? source, Tensor(a!) logits, Tensor prompt_tokens, Tensor output_tokens, Tensor? bias_tokens, "
+    "(Tensor(a!) out, Tensor? source, Tensor prompt_tokens, Tensor output_tokens, Tensor? bias_tokens, "
     f"Tensor? bias_values, Tensor? index, {_REALS}, SymInt slots, str backend) -> ()",
     _apply_penalties,
     lambda *_: None,

@@ -66,8 +66,8 @@ def apply_penalties(
     else:
         _arguments.out_tensor(out, torch.float32, device, logits.shape)
     _ops.apply_penalties(
-        None if out is logits else _arguments.detached(logits),
         out,
+        None if out is logits else _arguments.detached(logits),
         prompt_tokens,
         output_tokens,
         bias_tokens,

@@ -131,3 +131,4 @@ def test_gradient():
 
     logits = normal(0, ROWS, VOCAB)
     check(gradient, logits, logits.argmax(1))
+    check(gradient, logits.view(2, 2, VOCAB), logits.topk(2).indices.view(2, 2, 2))

@@ -45,7 +45,9 @@ def apply_penalties(penalties: Penalties) -> None:
         counts = _occurrences(penalties.output_tokens[requests], vocab)
         seen = counts + _occurrences(penalties.prompt_tokens[requests], vocab) > 0
         logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-        logits = torch.where(counts > 0, logits - frequency * counts.float() - presence, logits)
+        repeats = frequency * counts.float()
+        repeats = torch.where(repeats.isnan(), math.nan, repeats)  # or XLA would fuse the product with the subtraction
+        logits = torch.where(counts > 0, logits - repeats - presence, logits)
 
         valid = entries.exists[:, None] & (repetition > 0) & repetition.isfinite()
         penalties.logits[requests] = torch.where(valid & frequency.isfinite() & presence.isfinite(), logits, math.nan)

@@ -22,7 +22,7 @@ def chunk_logits(device: torch.device) -> int:
 
 def chunks(logits: Tensor) -> Iterator[Chunk]:
     requests, positions, vocab = logits.shape
-    # On XLA, a write to part of a tensor is lost inside a custom operator. Chunks would share one graph there anyway.
+    # On XLA, chunks would share one graph and save no memory.
     rows = max(1, requests * positions if logits.device.type == "xla" else chunk_logits(logits.device) // vocab)
     request_step = max(1, rows // positions)
     for b in range(0, requests, request_step):
