@@ -13,14 +13,14 @@ import tempfile
 import torch
 import triton
 from machine_code import WIDE_LOAD, Listing, count
-from test_against_reference import LoneShard
 from triton.backends.compiler import GPUTarget
 
 import rowseed
 from rowseed import _backends
+from rowseed._backends.shard_triton import TritonShards
 from rowseed._backends.triton_launches import TritonBackend
 from rowseed._backends.triton_plans import GPU
-from rowseed.distributed import sample_sharded
+from rowseed._batch import Batch
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -67,6 +67,16 @@ def call_everything(logits, seed=0, offset=0, mode="raw", n=1, **settings):
     rowseed.verify_draft(logits[:, None].expand(-1, n, -1), ids[:, 1:], seed, offset, **settings)
 
 
+def call_shard_kernels(batch):
+    shards, integer, real = TritonShards(TritonBackend(GPU)), torch.zeros(1, 1, 1).long(), torch.zeros(1, 1, 1)
+    shards.first_tokens(batch, integer, integer)
+    shards.race(batch, integer, integer, integer)
+    shards.weigh(batch, integer, real, real, integer)
+    shards.histogram(batch, integer, integer, 8, real, real, integer)
+    shards.nth_tie(batch, integer, integer)
+    shards.min_p_cut(batch, real, real, integer, integer)
+
+
 def read_nvidia(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -92,9 +102,7 @@ def machine_code(target, dtype="bfloat16"):
     launches = stop_before_the_device(target)
     logits = torch.zeros(1, VOCAB, dtype=getattr(torch, dtype))
     call_everything(logits)
-    for top_k in 50, 5000:
-        sample_sharded(logits, LoneShard(0, VOCAB), 0, 0, top_k=top_k, top_p=0.9, min_p=0.1, backend="triton")
-    sample_sharded(logits, LoneShard(0, VOCAB), 0, 0, top_k=50, top_p=0.9, filter_order="joint", backend="triton")
+    call_shard_kernels(Batch(logits[:, None]))
     compiled = {name: kernel for name, _, kernel in launches}
     return {name: (read_nvidia if target.startswith("sm") else read_amd)(kernel) for name, kernel in compiled.items()}
 
