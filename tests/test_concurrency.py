@@ -1,6 +1,7 @@
 """Threads, forks and the processor's floating-point mode change no answer."""
 
 import multiprocessing
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -82,3 +83,29 @@ def test_flushing_subnormals_changes_nothing_for_normal_logits(tuned, dtype):
             assert_same(tuned.sample_with_logprobs(logits, **arguments), expected)
         finally:
             torch.set_flush_denormal(False)
+
+
+FORK_BEFORE_IMPORT = """
+import os, signal, torch
+torch.set_num_threads(3)
+logits = torch.arange(2_400_000.0).view(40, -1).sin()  # starts OpenMP's threads, which the child will lack
+if os.fork() == 0:
+    signal.alarm(60)
+    import rowseed
+    print(rowseed.sample(logits, range(40), 0).tolist(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_first_import_after_a_fork():
+    expected = rowseed.sample(torch.arange(2_400_000.0).view(40, -1).sin(), range(40), 0)
+    assert subprocess.check_output([sys.executable, "-c", FORK_BEFORE_IMPORT], text=True) == f"{expected.tolist()}\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_from_the_thread_that_has_sampled():
+    with threads(3):
+        expected = draw(0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(draw, [0]).get(60) == expected

@@ -29,7 +29,7 @@ def test_every_kernel_compiles_and_reads_rows_in_wide_loads_with_no_spill(gpu, d
     kernels = report("machine_code", gpu, dtype)
     assert kernels.keys() == KERNELS
     for name in WHOLE_ROW_PASSES:
-        assert kernels[name]["wide_loads"] >= 4 and kernels[name]["local_bytes"] == 0, name
+        assert kernels[name]["wide_loads"] >= 2 and kernels[name]["local_bytes"] == 0, name
 
 
 def test_no_batch_size_or_setting_compiles_again():

@@ -20,6 +20,7 @@ static const char *runnable_variants() {
 
 static void bind(nanobind::module_ &module) {
   module.def("runnable_variants", runnable_variants);
+  binding::def(module, "use_openmp", use_openmp);
   binding::def(module, "sample", sample);
   binding::def(module, "verify_draft", verify_draft);
   binding::def(module, "count_kept", count_kept);

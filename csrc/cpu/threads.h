@@ -1,4 +1,4 @@
-// Spreads rows over threads. None outlives a call, so a forked child and concurrent callers share nothing.
+// Spreads rows over threads: torch's, or else new ones that end with the call.
 #pragma once
 
 #include <algorithm>
@@ -24,17 +24,38 @@ private:
   std::atomic<int64_t> next_{0};
 };
 
+// GOMP_parallel of torch's OpenMP runtime, or null. Its threads spin for a while after each of torch's operators, so
+// threads of our own would have to share their cores.
+using OpenMp = void (*)(void (*)(void *), void *, unsigned threads, unsigned flags);
+inline std::atomic<OpenMp> openmp{nullptr};
+
+inline void use_openmp(OpenMp parallel) { openmp = parallel; }
+
 // Runs work(queue) on up to `threads` threads, and joins the bits that they return. `size` is an item's values.
 template <class Work> uint32_t in_parallel(int threads, int64_t count, int64_t size, Work work) {
   constexpr int64_t kWorthAThread = 1 << 19;
   const int64_t used = std::max<int64_t>(1, std::min<int64_t>({threads, count, count * size / kWorthAThread}));
   Queue queue(count, used);
-  std::vector<std::future<uint32_t>> others;
-  for (int64_t thread = 1; thread < used; ++thread)
-    others.push_back(std::async(std::launch::async, [&] { return work(queue); }));
-  uint32_t bits = work(queue);
-  for (auto &other : others)
-    bits |= other.get();
+  if (used == 1)
+    return work(queue);
+
+  std::vector<std::packaged_task<uint32_t()>> shares; // which carry an exception back to this thread
+  for (int64_t share = 0; share < used; ++share)
+    shares.emplace_back([&] { return work(queue); });
+  Queue untaken(used, used);
+  auto take_shares = [&] { untaken.drain([&](int64_t share) { shares[share](); }); };
+  if (const OpenMp parallel = openmp) {
+    // The whole team, since a smaller one would end the other threads, and torch would start them again.
+    parallel([](void *take) { (*static_cast<decltype(take_shares) *>(take))(); }, &take_shares, threads, 0);
+  } else {
+    std::vector<std::future<void>> others; // which wait when they are destroyed
+    for (int64_t thread = 1; thread < used; ++thread)
+      others.push_back(std::async(std::launch::async, take_shares));
+    take_shares();
+  }
+  uint32_t bits = 0;
+  for (auto &share : shares)
+    bits |= share.get_future().get();
   return bits;
 }
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._batch import Batch, Penalties
+from . import openmp
 from .native import describe
 from .protocol import Backend, BackendUnavailable
 
@@ -17,6 +18,7 @@ class CpuBackend:
 
     def __init__(self, module: ModuleType) -> None:
         self.module = module
+        openmp.lend_to(module)
 
     def call(self, kernel: str, *arguments: Any) -> int:
         routes: int = getattr(self.module, kernel)(torch.get_num_threads(), *map(describe, arguments))
