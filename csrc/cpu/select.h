@@ -14,19 +14,21 @@ constexpr int kMostToSort = 512;
 
 // Largest first. The keys differ.
 inline void sort_keys(Key *keys, int64_t count) {
-  constexpr int kWidth = kLanes / 2, kMostToRank = kLanes * kLanes;
+  constexpr int kWidth = kLanes / 2, kMostToRank = kLanes > 4 ? 16 * kLanes : 16;
   if (count > kMostToRank)
     return std::sort(keys, keys + count, std::greater<>());
-  // Counting the larger keys is quadratic, but it has no branch to mispredict.
-  Key given[kMostToRank + kWidth];
-  std::fill_n(std::copy_n(keys, count, given), kWidth, 0);
-  for (int first = 0; first < count; first += kWidth) {
-    const Longs own = Array::load<Longs>(reinterpret_cast<const char *>(given + first));
-    Longs places{};
+  // Counting the larger keys is quadratic, but it has no branch to mispredict. AVX2 compares only signed values.
+  constexpr Key kSign = Key(1) << 63;
+  long long given[kMostToRank + 2 * kWidth];
+  std::fill_n(std::transform(keys, keys + count, given, [](Key key) { return key ^ kSign; }), 2 * kWidth, 0);
+  for (int first = 0; first < count; first += 2 * kWidth) {
+    Register own[2], places[2]{};
+    memcpy(own, given + first, sizeof own);
     for (int other = 0; other < count; ++other)
-      places -= Longs(given[other] > own);
-    for (int i = 0; i < kWidth && first + i < count; ++i)
-      keys[places[i]] = given[first + i];
+      for (int half = 0; half < 2; ++half)
+        places[half] -= Register(given[other] > own[half]);
+    for (int i = 0; i < 2 * kWidth && first + i < count; ++i)
+      keys[places[i / kWidth][i % kWidth]] = given[first + i] ^ kSign;
   }
 }
 
