@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -110,8 +111,8 @@ def _time_on_rank(meeting_file: Path, workload: Workload, rounds: int, rank: int
     results = {}
     for setting in workloads.USUAL_SETTINGS:
         keywords = workloads.arguments(setting, workload.batch)
-        sharded: Contender = functools.partial(sample_sharded, shard=shard, **keywords)
-        gathered: Contender = functools.partial(gather_and_sample, **keywords)
+        sharded: Callable[..., Tensor] = functools.partial(sample_sharded, shard=shard, **keywords)
+        gathered: Callable[..., Tensor] = functools.partial(gather_and_sample, **keywords)
         if not torch.equal(sharded(cold.next()), gathered(cold.next())):
             raise RuntimeError(f"with {setting}, the shards' tokens are not those of the whole rows")
         # The ranks must stay in step, so the rounds are counted, not clocked.
