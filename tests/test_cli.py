@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -195,6 +196,15 @@ def test_bad_arguments_are_named(run, arguments, message):
 
 def test_a_folder_with_no_model_is_named(run, tmp_path):
     assert_refused(run("generate", "a", "--model", tmp_path), f"cannot load the model '{tmp_path}'")
+
+
+def test_a_missing_folder_is_named(run, tmp_path):
+    assert_refused(run("generate", "a", "--model", tmp_path / "absent"), "absent': there is no such folder")
+
+
+def test_a_record_pins_the_models_commit(recorded, replay):
+    assert re.fullmatch("[0-9a-f]{40}", recorded["revision"])
+    assert json.loads(replay(recorded, "--json")[1])["revision"] == recorded["revision"]
 
 
 def test_generate_names_the_missing_extra(run, monkeypatch):

@@ -1,6 +1,7 @@
 """The model behind `rowseed generate`. Importing this needs transformers."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import transformers
@@ -14,6 +15,15 @@ from .record import Record
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
+def _commit(model: str, revision: str | None) -> str | None:
+    """The Hub's commit that a revision stands for now. A folder has none."""
+    if Path(model).is_dir():
+        return None
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise ValueError("there is no such folder")
+    return Path(transformers.utils.cached_file(model, "config.json", revision=revision)).parent.name
+
+
 class Model:
     """Loads a record's model, and writes into the record what a replay needs to know about it."""
 
@@ -21,8 +31,9 @@ class Model:
         if record.dtype not in (None, *_DTYPES):
             raise ValueError(f'"dtype" must be one of {", ".join(_DTYPES)}, got {record.dtype!r}')
         transformers.logging.disable_progress_bar()
-        source = {"revision": record.revision or "main", "trust_remote_code": False}
         try:
+            record.revision = _commit(record.model, record.revision)
+            source = {"revision": record.revision or "main", "trust_remote_code": False}
             self.model = transformers.AutoModelForCausalLM.from_pretrained(
                 record.model, dtype=record.dtype or "auto", **source
             )
@@ -31,7 +42,6 @@ class Model:
             raise ValueError(f"cannot load the model {record.model!r}: {str(error).splitlines()[0]}") from None
         self.model.to(device)
         self.max_new_tokens = record.max_new_tokens
-        record.revision = getattr(self.model.config, "_commit_hash", None)
         record.dtype, record.device = str(self.model.dtype).removeprefix("torch."), device.type
         record.versions = {"rowseed": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
 
