@@ -1,5 +1,6 @@
 """`SamplingParams` and `SamplingBatch`."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -142,6 +143,16 @@ def test_a_slot_is_replaced_in_place():
     logits, index, none = torch.zeros(3, 40), torch.tensor([1, 0, -1]), torch.zeros(3, 0, dtype=torch.int64)
     tokens = batch.sample(batch.apply_penalties(logits, none, none, index), 0, index)
     assert tokens.tolist() == [rowseed.sample(logits[:1], -1, 0, top_k=4), 5, rowseed.NO_TOKEN]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copy_of_a_batch_has_working_slots_of_its_own(duplicate):
+    batch = SamplingBatch([SamplingParams(seed=1), SamplingParams(seed=2)], "cpu", max_logit_bias=400)
+    with torch.inference_mode():
+        other = duplicate(batch)
+    other[0] = SamplingParams(seed=3, top_k=4, logit_bias=dict.fromkeys(range(400), 1))
+    assert (other.seed.tolist(), other.settings["top_k"].tolist(), batch.seed.tolist()) == ([3, 2], [4, 0], [1, 2])
+    assert b"rowseed._" not in pickle.dumps(batch)
 
 
 def test_a_batch_refuses_what_does_not_fit():

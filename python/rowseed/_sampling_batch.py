@@ -1,6 +1,7 @@
 """The settings of many requests, as tables on a device."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +71,13 @@ class SamplingBatch:
         self._reals[slot].copy_(reals[0], non_blocking=True)
         self._params[slot] = params
 
+    # The tables are views of one another's memory, which a pickle or a copy would not keep. So they are made again.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"params": self._params, "device": str(self._seed.device), "max_logit_bias": self._bias_room}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SamplingBatch.__init__(self, **state)
+
     def sample(
         self,
         logits: Tensor,
@@ -122,6 +130,9 @@ class SamplingBatch:
             torch.tensor(integers, dtype=torch.int64, device="cpu").reshape(-1, 3 + self._bias_room),
             torch.tensor(reals, dtype=torch.float32, device="cpu").reshape(-1, 6 + self._bias_room),
         )
+
+
+SamplingBatch.__module__ = "rowseed"  # so that a pickle names no private module
 
 
 def _checked(name: str, params: object) -> SamplingParams:
