@@ -1,5 +1,6 @@
 """Bad input raises an error that names it, and unusual input that is valid is taken."""
 
+import functools
 import math
 
 import numpy
@@ -32,6 +33,7 @@ def sample(logits=LOGITS, seed=1, offset=0, **settings):
         ({"seed": None}, TypeError, "seed must be an integer, got None"),
         ({"seed": 1.0}, TypeError, "seed must be an integer, got 1.0"),
         ({"seed": True}, TypeError, "seed must be an integer, got True"),
+        ({"seed": numpy.arange(2)}, TypeError, "seed must be a scalar, a list or a torch.Tensor, got ndarray"),
         ({"seed": [1]}, ValueError, "seed must have length 2, one for each row of logits, got 1"),
         ({"seed": [1, 2**64]}, ValueError, r"seed\[1\] must be in"),
         ({"seed": torch.ones(2)}, TypeError, "dtype of seed must be an integer type, got torch.float32"),
@@ -71,6 +73,7 @@ def test_sample(arguments, error, message):
         (lambda: rowseed.logprobs(LOGITS, IDS.float()), "dtype of tokens"),
         (lambda: rowseed.logprobs(LOGITS[:, None], IDS), r"tokens must have shape \[2, 1\]"),
         (lambda: rowseed.count_kept(LOGITS, top_p=-1), "top_p must be at least 0"),
+        (lambda: rowseed.derive_seed(IDS, 1, IDS[:, 0]), r"indices\[1\] has shape \[2\], .* before it, \[2, 3\]"),
         (lambda: rowseed.kept_mask(LOGITS[0]), "logits must have shape"),
         (lambda: rowseed.filter_logits(LOGITS, top_k=[1]), "top_k must have length 2"),
         (lambda: rowseed.verify_draft(LOGITS, IDS, 1, 0), r"logits must have shape \[B, K \+ 1, V\]"),
@@ -136,6 +139,19 @@ def test_out_is_filled_and_the_logits_are_left_alone(target):
     rowseed.filter_logits(logits, top_k=1, backend=target.name)
     rowseed.apply_penalties(logits, target.put(IDS), target.put(IDS), presence=1, backend=target.name)
     assert_same(logits.cpu(), LOGITS)
+
+
+def test_out_may_share_memory_with_an_argument(target):
+    seeds, index = target.put(torch.arange(5)), target.put(torch.arange(5).flip(0))
+    logits = target.put(normal(5, 40))
+    expected = rowseed.sample(logits, seeds, 0, index=index, backend=target.name)
+    assert_same(rowseed.sample(logits, seeds, 0, index=index, out=seeds, backend=target.name), expected)
+
+    ids = target.put(torch.arange(12).view(4, 3))
+    penalise = functools.partial(rowseed.apply_penalties, presence=1, backend=target.name)
+    for out in logits[1:], logits[:-1]:
+        expected = penalise(logits[:-1], ids, ids)
+        assert_same(penalise(logits[:-1], ids, ids, out=out), expected)
 
 
 def test_lazily_negated_tensors_are_read_as_their_values(target):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from backends import assert_same
 from rows import normal
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -68,17 +69,17 @@ def test_derived_seeds_survive_inductor():
 
 
 def test_python_values_and_slots_change_without_compiling_again():
-    batch, graphs = SamplingBatch([SamplingParams(seed=0)] * 2, "cpu"), []
+    batch, counter = SamplingBatch([SamplingParams(seed=0)] * 2, "cpu"), CompileCounterWithBackend("aot_eager")
 
-    def step(logits, seed, offset, temperature):
-        return rowseed.sample(logits, seed, offset, temperature=temperature), batch.sample(logits, offset)
+    def step(logits, seed, offset, temperature, top_p):
+        return rowseed.sample(logits, seed, offset, temperature=temperature, top_p=top_p), batch.sample(logits, offset)
 
-    compiled = torch.compile(step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
     for number in range(2, 9):
         batch[1] = SamplingParams(seed=number, top_k=number)
-        arguments = normal(2, 70), number, 10 * number, 0.95 / number
+        arguments = normal(2, 70), number, [10 * number, number], 0.95 / number, [0.9 / number, 0.1 * number]
         assert_same(compiled(*arguments), step(*arguments))
-    assert len(graphs) <= 2  # the first takes the values for constants
+    assert counter.frame_count <= 2  # the first takes the values for constants
 
 
 class Calls(TorchDispatchMode):

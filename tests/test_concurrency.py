@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,20 @@ LOGITS = rows.normal(37, 60_000) * 3  # enough for four threads
 def draw(offset):
     drawn = rowseed.sample_with_logprobs(LOGITS, range(len(LOGITS)), offset, top_p=0.9, backend="cpu")
     return drawn.tokens.tolist(), drawn.logprobs.tolist()
+
+
+def every_call():
+    ids = torch.arange(len(LOGITS) * 3).view(-1, 3)
+    results = (
+        rowseed.sample(LOGITS, 1, 2),
+        rowseed.count_kept(LOGITS, top_p=0.9),
+        rowseed.kept_mask(LOGITS, top_k=5),
+        rowseed.filter_logits(LOGITS, min_p=0.1),
+        rowseed.logprobs(LOGITS, ids),
+        rowseed.verify_draft(LOGITS[:, None].expand(-1, 4, -1), ids, 1, 2).tokens,
+        rowseed.apply_penalties(LOGITS, ids, ids, repetition=1.3),
+    )
+    return draw(0), [zlib.crc32(result.numpy()) for result in results]
 
 
 def test_calls_from_several_python_threads():
@@ -106,6 +121,6 @@ def test_a_first_import_after_a_fork():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_from_the_thread_that_has_sampled():
     with threads(3):
-        expected = draw(0)
+        expected = every_call()
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            assert pool.apply_async(draw, [0]).get(60) == expected
+            assert pool.apply_async(every_call).get(60) == expected

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../batch.h"
+#include "block.h"
 #include "threads.h"
 
 namespace rowseed::cpu {
@@ -37,6 +38,16 @@ private:
   int bits_ = 0;
   std::vector<int32_t> places_;
 };
+
+// Not left to torch, whose copy never returns in a process that was forked after OpenMP's threads started.
+inline void widen_row(const Array source, const Array out, int64_t b, int64_t vocab) {
+  int64_t id = 0;
+  if (source.stride[1] == bytes_of(source.dtype) && out.stride[1] == sizeof(float))
+    for (; id + kBlock <= vocab; id += kBlock)
+      store_block(out.address(b, id), kFloat32, load_block(source.address(b, id), source.dtype), kBlock);
+  for (; id < vocab; ++id)
+    out.store(source.real(b, id), b, id);
+}
 
 // These two return whether the row's settings are valid.
 inline bool add_bias(const Penalties &call, int64_t b, int64_t entry, Tally &tally) {
@@ -76,12 +87,14 @@ inline bool penalise(const Penalties &call, int64_t b, int64_t entry, Tally &tal
   return true;
 }
 
-inline uint32_t apply_penalties(int threads, const Penalties &call) {
+inline uint32_t apply_penalties(int threads, const Penalties &call, const Array &source) {
   constexpr int64_t kLogitsPerId = 64; // a scattered update takes about as long as scanning this many
   const int64_t ids = call.prompt_length + call.output_length + call.bias_length;
-  return in_parallel(threads, call.requests, ids * kLogitsPerId, [&](Queue &queue) {
+  return in_parallel(threads, call.requests, ids * kLogitsPerId + (source.data ? call.vocab : 0), [&](Queue &queue) {
     Tally tally;
     queue.drain([&](int64_t b) {
+      if (source.data)
+        widen_row(source, call.logits, b, call.vocab);
       const int64_t entry = entry_of(call.index, call.slots, b);
       if (entry < 0 || !add_bias(call, b, entry, tally) || !penalise(call, b, entry, tally))
         for (int64_t id = 0; id < call.vocab; ++id)

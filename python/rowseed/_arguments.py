@@ -66,6 +66,11 @@ def detached(value: Tensor) -> Tensor:
     return value.detach() if value.requires_grad else value
 
 
+def traced_real(value: float, device: torch.device) -> Tensor:
+    """Made any other way, the value would be baked into a compiled graph, and each new one would compile again."""
+    return torch.ones((), dtype=torch.float32, device=device) * value
+
+
 class Columns:
     """Checks the per-row arguments of one call: one value a row, or with `index`, tables of any one length."""
 
@@ -112,7 +117,11 @@ class Columns:
         if isinstance(value, (list, tuple, range)):
             self.fit(name, len(value), by_row)
             entries = [check(f"{name}[{position}]", entry) for position, entry in enumerate(value)]
+            if entries and list_dtype.is_floating_point and torch.compiler.is_compiling():
+                return torch.stack([traced_real(entry, self.device) for entry in entries])
             return torch.tensor(entries, dtype=list_dtype, device=self.device)
+        if not isinstance(value, (int, float, str)) and hasattr(value, "__len__"):
+            raise TypeError(f"{name} must be a scalar, a list or a torch.Tensor, got {type(value).__name__}")
         return check(name, value)
 
 

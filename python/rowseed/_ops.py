@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _backends
+from ._arguments import traced_real
 from ._backends.reference.stream import NATS_PER_UNIT
 from ._batch import BLOCK, SCALE, SUMMARY_FIELDS, TOTAL, Batch, Column, Penalties
 
@@ -41,10 +42,7 @@ def _join(tensors: Sequence[Tensor | None], scalars: Sequence[Any]) -> list[Colu
 
 def flatten_reals(columns: Sequence[Column], device: torch.device) -> tuple[list[Tensor | None], list[Any]]:
     if torch.compiler.is_compiling():
-        # An operator's float argument is baked into the graph, so each new value would compile again.
-        columns = [
-            c if isinstance(c, Tensor) else torch.ones((), dtype=torch.float32, device=device) * c for c in columns
-        ]
+        columns = [c if isinstance(c, Tensor) else traced_real(c, device) for c in columns]
     return _split(columns)
 
 
@@ -181,21 +179,30 @@ class _BareLogprobs(torch.autograd.Function):
 logprobs.on_xla = _BareLogprobs.apply
 
 
+def _may_overlap(out: Tensor, argument: Any) -> bool:
+    """If so, a kernel could overwrite what a later row has yet to read."""
+    return isinstance(argument, Tensor) and argument.untyped_storage() is out.untyped_storage()
+
+
 def _sample_out(out: Tensor, *flat: Any) -> None:
     backend, batch = _unflatten(flat)
-    if out.numel():
+    if any(_may_overlap(out, argument) for argument in batch):
+        out.copy_(sample(*flat))
+    elif out.numel():
         backend.sample(batch, out)
     torch.autograd.graph.increment_version(out)
 
 
 def _apply_penalties(out: Tensor, source: Tensor | None, *arguments: Any) -> None:
     *tensors, real_tensors, reals, slots, name = arguments
-    penalties = Penalties._make([out, *tensors, *_join(real_tensors, reals), slots])
     backend = _backends.choose(name, out.device)
-    if source is not None:  # widened here, where Inductor cannot drop the rounding of what made it
-        out.copy_(source)
+    if source is not None and _may_overlap(out, source) and source.dtype == out.dtype and source.is_set_to(out):
+        source = None
+    # The source is widened inside the operator, where Inductor cannot drop the rounding of what made it.
+    inputs: list[Any] = [source, *tensors, *_join(real_tensors, reals)]
+    source, *inputs = [argument.clone() if _may_overlap(out, argument) else argument for argument in inputs]
     if out.numel():
-        backend.apply_penalties(penalties)
+        backend.apply_penalties(Penalties._make([out, *inputs, slots]), source)
     torch.autograd.graph.increment_version(out)
 
 

@@ -23,6 +23,11 @@ def derive_seed(seed: int | Tensor, *indices: int | Tensor) -> int | Tensor:
     for position, index in enumerate(indices):
         word = _word(f"indices[{position}]", index)
         if isinstance(derived, Tensor) and isinstance(word, Tensor):
+            if any(a != b and 1 not in (a, b) for a, b in zip(derived.shape[::-1], word.shape[::-1], strict=False)):
+                raise ValueError(
+                    f"indices[{position}] has shape {list(word.shape)}, which does not broadcast with the arguments "
+                    f"before it, {list(derived.shape)}"
+                )
             derived, word = torch.broadcast_tensors(derived, word)
         derived = stream.derive_seed(derived, word)
     return derived

@@ -50,8 +50,8 @@ class CpuBackend:
     ) -> int:
         return self.call("logprobs_backward", batch, tokens.shape[2], summary, tokens, pull, push, grad)
 
-    def apply_penalties(self, penalties: Penalties) -> int:
-        return self.call("apply_penalties", penalties)
+    def apply_penalties(self, penalties: Penalties, source: Tensor | None) -> int:
+        return self.call("apply_penalties", penalties, source)
 
 
 def _extension(variant: str) -> ModuleType:

@@ -79,8 +79,8 @@ class CudaBackend:
     ) -> None:
         self.others(grad.device).logprobs_backward(batch, summary, tokens, pull, push, grad)
 
-    def apply_penalties(self, penalties: Penalties) -> None:
-        self.others(penalties.logits.device).apply_penalties(penalties)
+    def apply_penalties(self, penalties: Penalties, source: Tensor | None) -> None:
+        self.others(penalties.logits.device).apply_penalties(penalties, source)
 
     def variants(self) -> dict[str, Backend]:
         sizes = [size for size in (1, 2, 4, 8) if size <= self.gpu.max_cluster]

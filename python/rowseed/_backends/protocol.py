@@ -54,4 +54,5 @@ class Backend(Protocol):
         logits and `allowed` are read. `tokens` is int64, and each is either negative or inside Z.
         """
 
-    def apply_penalties(self, penalties: Penalties) -> object: ...
+    def apply_penalties(self, penalties: Penalties, source: Tensor | None) -> object:
+        """First widens `source`, if given, into `penalties.logits`."""

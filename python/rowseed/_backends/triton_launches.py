@@ -132,8 +132,10 @@ class TritonBackend:
         small = (tensor.contiguous() for tensor in (summary, tokens, pull, push))
         Rows(self.plan, batch).by_tile(spread.write_gradient, *small, tokens.shape[2], grad, writes=grad)
 
-    def apply_penalties(self, penalties: Penalties) -> None:
+    def apply_penalties(self, penalties: Penalties, source: Tensor | None) -> None:
         logits, warps = penalties.logits, self.plan.row_warps
+        if source is not None:
+            logits.copy_(source)
         history = penalties.prompt_tokens.shape[1] + penalties.output_tokens.shape[1]
         longest = max(history, 0 if penalties.bias_tokens is None else penalties.bias_tokens.shape[1])
         launch(

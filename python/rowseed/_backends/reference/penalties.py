@@ -29,7 +29,7 @@ def _add_bias(logits: Tensor, ids: Tensor, values: Tensor) -> Tensor:
     return torch.where(bad, math.nan, biased)
 
 
-def apply_penalties(penalties: Penalties) -> None:
+def apply_penalties(penalties: Penalties, source: Tensor | None) -> None:
     vocab = penalties.logits.shape[1]
     for requests, _ in chunks(penalties.logits.unsqueeze(1)):
         entries = Entries(penalties.logits, penalties.index, penalties.slots, requests)
@@ -37,7 +37,7 @@ def apply_penalties(penalties: Penalties) -> None:
             entries.read(column, torch.float32)[:, None]
             for column in (penalties.repetition, penalties.frequency, penalties.presence)
         )
-        logits = penalties.logits[requests]
+        logits = (penalties.logits if source is None else source)[requests].float()
         if penalties.bias_tokens is not None and penalties.bias_values is not None and penalties.bias_tokens.shape[1]:
             ids = entries.read(penalties.bias_tokens, torch.int64)
             logits = _add_bias(logits, ids, entries.read(penalties.bias_values, torch.float32))
