@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26...4.1)
+cmake_minimum_required(VERSION 3.22...4.1)
 project(rowseed LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)

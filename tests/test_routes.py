@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 def run_examples(target):
     spiky, flat, ties = peaked(1, 9000), normal(1, 9000), torch.zeros(1, 9000)
     lopsided = torch.where(torch.arange(9000) % 512 < 32, flat, -50)  # most of a vector's lanes hold no likely block
+    sparse = torch.where(torch.arange(9000) % 32 == 0, flat, -50)  # a block's one likely token is far below its bound
     for logits, seeds, settings in [
         (spiky, 1, {"temperature": 0}),
         (spiky, 2, {"top_k": 10, "top_p": 0.9, "min_p": 1e-3}),
@@ -31,6 +32,7 @@ def run_examples(target):
         (spiky.bfloat16(), 3, {"top_p": 0.9, "allowed": normal(1, 282).view(torch.int32).expand(3, -1)}),
         (flat, 40 if not target.simulated else 1, {}),
         (lopsided, 1, {}),
+        (sparse, 4 if not target.simulated else 1, {}),
         (flat, 2, {"top_k": 1500}),
         (flat, 1, {"top_k": 1500, "top_p": 0.5}),
         (flat.half(), 3, {"top_p": 0.001}),
