@@ -32,7 +32,7 @@ def run_examples(target):
         (spiky.bfloat16(), 3, {"top_p": 0.9, "allowed": normal(1, 282).view(torch.int32).expand(3, -1)}),
         (flat, 40 if not target.simulated else 1, {}),
         (lopsided, 1, {}),
-        (sparse, 4 if not target.simulated else 1, {}),
+        (sparse, 40 if not target.simulated else 1, {}),
         (flat, 2, {"top_k": 1500}),
         (flat, 1, {"top_k": 1500, "top_p": 0.5}),
         (flat.half(), 3, {"top_p": 0.001}),
