@@ -3,17 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
 
-.PHONY: gpu-report demo test test-statistics fuzz test-engines lint install
+.PHONY: gpu-report demo test test-whole test-statistics fuzz test-engines lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test-tools
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+test test-whole: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(if $(filter test-whole,$@),--whole)
 
 test-statistics: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -v tests/long_runs

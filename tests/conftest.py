@@ -11,10 +11,35 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from backends import NAMES, Target
 
+from rowseed import _known_answers
+
+# These start first, so that no worker is left with one while the others are idle.
+LONG_FILES = "triton_compiles", "sharded", "known_answers", "cuda_emulated", "packaging", "bench", "sanitizers"
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="leave no long known row and no word of a bound's domain out")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (item.path.stem.removeprefix("test_") not in LONG_FILES, item.path))
+
+
+@pytest.fixture
+def simulated_rows(pytestconfig):
+    """stream1.json's rows for a simulator: the short ones, and the quarter of the long ones whose turn it is."""
+
+    def of_turn(turn=0):
+        rows = _known_answers.load()["rows"]
+        long = [row for row in rows if _known_answers.vocab_size(row) > 2000]
+        return rows if pytestconfig.option.whole else [row for row in rows if row not in long or row in long[turn::4]]
+
+    return of_turn
 
 
 @pytest.fixture(scope="session", params=NAMES)

@@ -37,9 +37,9 @@ def request(row, logits):
 @pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason="needs g++-aarch64-linux-gnu and qemu-user"
 )
-def test_known_answers():
+def test_known_answers(simulated_rows):
     calls = []
-    for number, row in enumerate(_known_answers.load()["rows"]):
+    for number, row in enumerate(simulated_rows(2)):
         logits = _known_answers.row_logits(row)
         exact = [copy for copy in map(logits.to, DTYPES[:3]) if copy.float().allclose(logits, 0, 0, equal_nan=True)]
         # A long row takes seconds here, so those take turns among the dtypes that hold them.

@@ -36,9 +36,9 @@ def right_drafts(logits, seed, **settings):
 
 
 @for_each_cluster
-def test_known_answers(cluster):
+def test_known_answers(cluster, simulated_rows):
     name = emulator.register(cluster=cluster)
-    for row in _known_answers.load()["rows"]:
+    for row in simulated_rows(emulator.CLUSTERS.index(cluster)):
         assert not list(_known_answers.mismatches(row, name, CPU)), row["name"]
 
 

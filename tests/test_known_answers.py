@@ -14,11 +14,11 @@ def signed(word):
     return word - (1 << 64) if word >= 1 << 63 else word
 
 
-def test_rows(target):
+def test_rows(target, simulated_rows):
     if "emulated" in target.name:
         pytest.skip("test_cuda_emulated.py runs them for each cluster size")
-    for number, row in enumerate(KNOWN["rows"]):
-        assert not list(_known_answers.mismatches(row, target.name, target.device)), f"row {number}"
+    for row in simulated_rows() if target.simulated else KNOWN["rows"]:
+        assert not list(_known_answers.mismatches(row, target.name, target.device)), row["name"]
 
 
 def test_a_wrong_answer_is_reported():

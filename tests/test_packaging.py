@@ -80,6 +80,7 @@ def test_the_cuda_extension_imports_with_no_driver(site):
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url_installs_with_no_cuda_toolkit(tmp_path):
-    install(f"git+{CHECKOUT.as_uri()}", tmp_path / "site", CUDACXX="no-such-nvcc", ROWSEED_CUDA="1")
+    quickly = {"CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0"}
+    install(f"git+{CHECKOUT.as_uri()}", tmp_path / "site", CUDACXX="no-such-nvcc", ROWSEED_CUDA="1", **quickly)
     assert_samples(tmp_path / "site")
     assert not list(tmp_path.glob("site/rowseed/_native/cuda*"))

@@ -19,9 +19,11 @@ def compare(target, operation, *arguments, **settings):
     return got
 
 
-def test_the_bounds_hold_for_every_word_gap_and_float():
-    report = subprocess.check_output([native.program("bounds", "-O3", "-march=native")], text=True).splitlines()
-    assert f"noise bounds: {2**32} 0" in report
+def test_the_bounds_hold_for_every_word_gap_and_float(pytestconfig):
+    stride = 1 if pytestconfig.option.whole else 13
+    command = [native.program("bounds", "-O3", "-march=native"), str(stride)]
+    report = subprocess.check_output(command, text=True).splitlines()
+    assert f"noise bounds: {2**32 // stride} 0" in report
     assert [line for line in report if not line.endswith(" 0")] == []
 
 

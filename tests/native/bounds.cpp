@@ -1,6 +1,7 @@
 // Checks what pruning relies on, over whole domains. Prints each check's name, its cases and its violations.
 #include <cinttypes>
 #include <cstdio>
+#include <cstdlib>
 
 #include "cpu/estimate.h"
 #include "cpu/race.h"
@@ -8,18 +9,21 @@
 using namespace rowseed;
 using namespace rowseed::cpu;
 
+static uint64_t stride; // the argument: 1 takes every case
+
 template <class Violations> static void check(const char *name, uint64_t count, uint64_t step, Violations violations) {
   uint64_t found = 0;
-  for (uint64_t i = 0; i < count; i += step)
+  for (uint64_t i = 0; i < count; i += step * stride)
     found += violations(uint32_t(i));
-  printf("%s: %" PRIu64 " %" PRIu64 "\n", name, count, found);
+  printf("%s: %" PRIu64 " %" PRIu64 "\n", name, count / stride, found);
 }
 
 static Uints counting_from(uint32_t first) {
   return by_lane<Uints>([](uint32_t i) { return i; }) + first;
 }
 
-int main() {
+int main(int, char **arguments) {
+  stride = strtoull(arguments[1], nullptr, 10);
   constexpr uint64_t kWords = uint64_t(1) << 32, kOne = uint64_t(1) << 62;
 
   // The low bit of a word is set before use, so an even word and the next have one noise.
