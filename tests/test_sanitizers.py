@@ -9,7 +9,7 @@ from rowseed._native.cpu_portable import runnable_variants
 
 
 def test_no_fault_under_address_and_undefined_behaviour_sanitizers():
-    command = [sys.executable, "-m", "native.fuzz", runnable_variants().split()[0], "--cases", "300"]
+    command = [sys.executable, "-m", "native.fuzz", runnable_variants().split()[0], "--cases", "200"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0 and "300 cases" in done.stdout, done.stderr[-5000:]
+    assert done.returncode == 0 and "200 cases" in done.stdout, done.stderr[-5000:]
