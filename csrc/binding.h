@@ -97,6 +97,13 @@ template <class T> void read(nb::handle source, T &value) {
                 value.bias_tokens, value.bias_values, value.index, value.slots);
     read_fields(nb::tuple(settings.attr("values")()), value.repetition, value.frequency, value.presence);
     value.vocab = value.logits.size[1];
+  } else if constexpr (std::is_same_v<T, Requests>) {
+    nb::handle for_staged;
+    read_fields(source, value.integers, value.reals, value.breakers, value.served, value.prompt_tokens,
+                value.output_tokens, value.slot_tokens, value.prompt_lengths, for_staged, for_staged, for_staged,
+                for_staged);
+    const int64_t bias_room = value.reals.size[1] - sizeof(RequestReals) / sizeof(float);
+    expect(value.integers.size[1] == int64_t(sizeof(RequestIntegers) / sizeof(int64_t)) + kMaxEndTokens + bias_room);
   } else if constexpr (kIsTuple<T>) {
     std::apply([&](auto &...each) { read_fields(source, each...); }, value);
   } else {

@@ -14,6 +14,7 @@ from ._api.seeds import derive_seed
 from ._api.storing import _new as _new
 from ._api.warm_up import warm_up
 from ._core.batch import NO_TOKEN
+from ._requests.history import History
 
 __version__ = "0.1.0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "NO_TOKEN",
     "AuditResult",
     "DraftResult",
+    "History",
     "LogprobsResult",
     "RolloutResult",
     "SampleResult",

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from rowseed import SamplingParams
-from rowseed._core.samplers import SWITCHES
+from rowseed import History, SamplingParams
+from rowseed._core.samplers import ON_HISTORY, SWITCHES
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = [1, 2, 3, 31, 32, 33, 63, 64, 65, 100, 511, 512, 513, 1025, 2047, 2049, 4099, 9000, 20011, 50257, 70001]
@@ -146,8 +146,9 @@ class Cases:
         temperatures = [1.0, 1.0, 0.7, 2.0, 50.0, 0.0, 1e-3, math.inf]
         return name, [*coin, *values], {"temperature": self.column(self.rows, temperatures, bad, [torch.float32])}
 
-    def params(self):
+    def params(self, late_edits=True):
         """A request with a few samplers, often in an order of its own."""
+        some_bias = {self.random.randrange(self.vocab): self.random.gauss(0, 5) for _ in range(self.pick([3, 40, 700]))}
         choices = {
             "temperature": [0, 0.7, 1.5, 20],
             "top_k": [1, 5, 50, 2000],
@@ -156,7 +157,9 @@ class Cases:
             "repetition_penalty": [0.8, 1.3],
             "frequency_penalty": [-0.5, 0.3],
             "penalty_last_n": [-1, 0, 3, 64],
-            "logit_bias": [{0: 5.0}, {self.vocab - 1: -math.inf}],
+            "logit_bias": [{0: 5.0}, {self.vocab - 1: -math.inf}, {0: math.inf}, {self.vocab: 1}, some_bias, some_bias],
+            "presence_penalty": [-2, 0.7],
+            "min_tokens": [1, 5, 60],
             "typical_p": [0.2, 0.9],
             "epsilon_cutoff": [3e-4, 0.1],
             "eta_cutoff": [3e-4, 0.1],
@@ -175,7 +178,42 @@ class Cases:
         }
         settings = {name: self.pick(values) for name, values in choices.items() if self.chance(0.2)}
         order = self.random.sample([*SWITCHES], len(SWITCHES)) if self.chance(0.5) else None
+        if order and not late_edits:
+            order.sort(key=lambda name: name not in ON_HISTORY)
+        if not order and self.chance(0.3):
+            settings["filter_order"] = self.pick(["min_p_first", "joint"])
+        if "min_tokens" in settings:
+            settings["end_tokens"] = self.pick([[0], [1, 2, self.vocab + 5], range(100)])
         return SamplingParams(seed=self.random.getrandbits(64), samplers=order, **settings)
+
+    def history(self, logits, rows, length):
+        """Ids that are often among the likeliest, since only those show an edit, and often repeat earlier runs."""
+        if self.chance(0.3):
+            return self.ids(rows, length)
+        best = logits.float().nan_to_num(-1e9).topk(min(self.pick([2, 10, 200]), self.vocab)).indices.unique()
+        ids = best[self.integers(0, len(best), rows, length)]
+        period = self.pick([1, 3, 20])
+        ids = torch.where(self.normal(rows, length) < self.pick([-9, 1, 9]), ids[:, torch.arange(length) % period], ids)
+        places, padding = torch.arange(length), self.integers(0, length + 1, rows, 1)
+        ids[self.pick([places < padding, places >= padding, self.normal(rows, length) > 2, ids < 0])] = -1
+        return self.view(ids.to(self.pick([torch.int64, torch.int32])))
+
+    def step(self, *positions):
+        """The slots' requests, logits, offset, and the keywords of `Target.batched`."""
+        logits, _, offset, settings = self.call(*positions)
+        slots, keywords = self.slots()
+        late_edits, lengths = self.chance(0.15), [0, 1, 7, 70, 150, 600]
+        if self.chance(0.6):
+            keywords["history"] = History, *(self.history(logits, self.rows, self.pick(lengths)) for _ in range(2))
+        else:
+            width = self.pick(lengths)
+            prompt_lengths = self.view(self.integers(-self.chance(0.1), width + 2, slots).int())
+            keywords["history"] = History.by_slot, self.history(logits, slots, width), prompt_lengths
+            offset = self.pick(
+                [width, self.integers(width // 2, width + 1 + self.chance(0.2), self.rows), offset, width]
+            )
+        keywords["allowed"] = settings.get("allowed")
+        return [self.params(late_edits) for _ in range(slots)], logits, offset, keywords
 
 
 class WildCases(Cases):

@@ -3,7 +3,6 @@
 import torch
 from torch.utils import _pytree
 
-from rowseed import SamplingBatch
 from rowseed._api import known_answers
 from rowseed._core.batch import MODES
 from rowseed.distributed import VocabShard, sample_sharded
@@ -88,19 +87,31 @@ def check_filters(target, cases):
     assert_same(*(getattr(backend, name)(logits, *values, **keywords) for backend in (target, REFERENCE)))
 
 
-def check_stages_of_a_step(target, cases):
-    """A token would hide most errors in the logits, the mask and the temperature that it is drawn from."""
-    batch = SamplingBatch([cases.params() for _ in range(cases.rows)], target.device)
-    histories = [cases.ids(cases.rows, cases.pick([0, 1, 7, 70, 150])) for _ in range(2)]
-    arguments, results = (cases.logits(), *histories, cases.integers(0, 99, cases.rows)), []
-    for backend, own in (target, batch), (REFERENCE, SamplingBatch(batch, "cpu")):
-        keywords = own._before_the_draw(*map(backend.put, arguments), backend=backend.name)
-        results.append(
-            [keywords[name].cpu() for name in ("logits", "temperature", "allowed") if keywords[name] is not None]
-        )
-    assert_same(*results)
-    if not target.simulated:
-        assert_same(*(backend.step(batch, *arguments) for backend in (target, REFERENCE)))
+def check_step(target, cases):
+    params, logits, offset, keywords = cases.step()
+    assert_same(*(backend.batched("sample", params, logits, offset, **keywords) for backend in (target, REFERENCE)))
+
+
+def check_step_with_logprobs(target, cases):
+    """A token would hide most errors in the edited logits, the kept set and the temperature. These results do not."""
+    params, logits, offset, keywords = cases.step()
+    keywords.update(mode=cases.pick(MODES), top_n=min(cases.vocab, cases.pick([0, 1, 5, 20, 300])))
+    keywords["kept_width"] = cases.pick([None, None, None, 60])
+    arguments = "sample_with_logprobs", params, logits, offset
+    assert_same(*(backend.batched(*arguments, **keywords) for backend in (target, REFERENCE)))
+
+
+def check_step_with_drafts(target, cases):
+    positions = cases.pick([1, 2, 4])
+    params, logits, offset, keywords = cases.step(positions)
+    if cases.chance(0.5):  # so that a draft is a likely token at the next position too
+        logits = logits[:, :1].expand_as(logits)
+    drafts = torch.full((cases.rows, positions - 1), -1)
+    for position in range(positions - 1):
+        drawn = REFERENCE.batched("verify_draft", params, logits, drafts, offset, **keywords).tokens[:, position]
+        drafts[:, position] = torch.where(cases.normal(cases.rows) < 1.3, drawn, cases.ids(cases.rows))
+    arguments = "verify_draft", params, logits, cases.view(drafts.to(cases.pick([torch.int64, torch.int32]))), offset
+    assert_same(*(backend.batched(*arguments, **keywords) for backend in (target, REFERENCE)))
 
 
 def check_audit(target, cases):
@@ -138,6 +149,8 @@ CHECKS = {
     check_verify_draft: (40, 10),
     check_apply_penalties: (100, 25),
     check_filters: (200, 35),
-    check_stages_of_a_step: (40, 8),
+    check_step: (40, 12),
+    check_step_with_logprobs: (80, 25),
+    check_step_with_drafts: (15, 6),
     check_audit: (80, 15),
 }

@@ -58,8 +58,15 @@ class Target:
         return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
     def step(self, params, *arguments, **keywords):
+        return self.batched("step", params, *arguments, **keywords)
+
+    def batched(self, method, params, *arguments, history=None, **keywords):
+        """A method of `SamplingBatch`. `history` is `History` or `History.by_slot`, and then its two tensors."""
         arguments, keywords = _pytree.tree_map(self.put, (arguments, keywords))
-        return rowseed.SamplingBatch(params, self.device).step(*arguments, backend=self.name, **keywords).cpu()
+        if history:
+            keywords["history"] = history[0](*map(self.put, history[1:]))
+        batch = rowseed.SamplingBatch(params, self.device)
+        return _pytree.tree_map(torch.Tensor.cpu, getattr(batch, method)(*arguments, backend=self.name, **keywords))
 
     def __getattr__(self, operation):
         function = getattr(rowseed.filters if operation in rowseed.filters.__all__ else rowseed, operation)

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from rowseed._backends import BackendName, checked_name
-from rowseed._core import arguments, ops, values
+from rowseed._core import arguments, ops
 from rowseed._core.arguments import Integers, Orders, Reals
-from rowseed._core.batch import MAX_VOCAB, NO_TOKEN
+from rowseed._core.batch import NO_TOKEN
+
+from .results import SampleResult
 
 
 def count_kept(
@@ -92,15 +94,18 @@ def kept_tokens(
                 [-1, -1]], dtype=torch.int32)
     """
     logits = arguments.detached(arguments.logits_with_positions(logits))
-    if not 1 <= (width := values.integer("width", width)) <= MAX_VOCAB:
-        raise ValueError(f"width must be between 1 and 2**22 = {MAX_VOCAB}, got {width}")
+    width = arguments.kept_width("width", width)
     settings = 0, 0, temperature, top_k, top_p, min_p, filter_order
     batch = arguments.make_batch(logits, settings, allowed, index, "filtered")
-    # These are the filtered mode's best tokens. One more than fits tells a full set from a larger one.
     top_n = min(width + 1, logits.shape[-1])
-    best = ops.run(batch, "tokens logprobs ranks top_tokens top_logprobs", top_n, checked_name(backend))[3]
-    best = torch.nn.functional.pad(best.int(), (0, width + 1 - top_n), value=NO_TOKEN)
-    return torch.unflatten(best[:, :-1].masked_fill(best[:, -1:] != NO_TOKEN, NO_TOKEN), 0, logits.shape[:-1])
+    best = SampleResult(*ops.run(batch, ops.WITH_LOGPROBS, top_n, checked_name(backend))).top_tokens
+    return torch.unflatten(whole_sets(best, width), 0, logits.shape[:-1])
+
+
+def whole_sets(best: Tensor, width: int) -> Tensor:
+    """The kept sets, from the filtered mode's best tokens. One more than fits tells a full set from a larger one."""
+    best = torch.nn.functional.pad(best.int(), (0, width + 1 - best.shape[1]), value=NO_TOKEN)
+    return best[:, :-1].masked_fill(best[:, -1:] != NO_TOKEN, NO_TOKEN)
 
 
 def filter_logits(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rowseed._backends.known_rows import row_logits, row_settings
+from rowseed._requests.history import History
 
 from .audit import audit_tokens
 from .filtering import count_kept
@@ -55,10 +56,10 @@ def _step(row: dict[str, Any], settings: Any, logits: Tensor, backend: Any) -> t
     prompt, output = (torch.tensor([ids] * 8).to(logits.device) for ids in row["history"])
     offsets = [(row["offset"] + step) % (1 << 64) for step in range(8)]
     batch = SamplingBatch([params] * 8, logits.device)
-    keywords = batch._before_the_draw(logits.expand(8, -1), prompt, output, offsets, backend=backend)
-    tokens = sample(**keywords, backend=backend)
-    del keywords["seed"], keywords["offset"]
-    return tokens.tolist(), count_kept(**keywords, backend=backend).tolist()
+    given = {"history": History(prompt, output), "backend": backend}
+    tokens = batch.sample(logits.expand(8, -1), offsets, **given)
+    drawn = batch.sample_with_logprobs(logits.expand(8, -1), offsets, mode="filtered", top_n=logits.shape[1], **given)
+    return tokens.tolist(), (drawn.top_tokens >= 0).sum(1).tolist()
 
 
 def _differs(what: str, got: Tensor, known: list[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rowseed._backends import BackendName, checked_name
-from rowseed._core import arguments, autograd, ops, values
+from rowseed._core import arguments, autograd, ops
 from rowseed._core.arguments import Integers, Orders, Reals
 from rowseed._core.batch import DEFAULT_MODE, Batch, Mode
 
@@ -46,12 +46,10 @@ def sample_with_logprobs(
         (tensor([[ 1,  2, -1]]), tensor([[0.6250, 0.3750, 0.0000]]))
     """
     logits = arguments.detached(arguments.logits_tensor(logits))
-    top_n = values.integer("top_n", top_n)
-    if not 0 <= top_n <= logits.shape[1]:
-        raise ValueError(f"top_n must be between 0 and the vocabulary's size, {logits.shape[1]}, got {top_n}")
+    top_n = arguments.top_n(top_n, logits.shape[1])
     settings = seed, offset, temperature, top_k, top_p, min_p, filter_order
     batch = arguments.make_batch(logits, settings, allowed, index, mode)
-    return SampleResult(*ops.run(batch, "tokens logprobs ranks top_tokens top_logprobs", top_n, checked_name(backend)))
+    return SampleResult(*ops.run(batch, ops.WITH_LOGPROBS, top_n, checked_name(backend)))
 
 
 def logprobs(

@@ -42,6 +42,8 @@ class SamplingParams:
             `SamplingBatch.step` runs. Each is off by default.
         dry_breakers: the token ids that end a repeat.
         penalty_last_n: makes all three penalties count the last n tokens of prompt and output; -1 for all.
+        min_tokens: `end_tokens` are dead until the output has this many tokens.
+        end_tokens: the ids that end a text, at most 128.
         samplers: their order, such as ("top_k", "min_p", "temperature"). By default, that of transformers.
 
     Example:
@@ -77,6 +79,8 @@ class SamplingParams:
     no_repeat_ngram_size: int
     penalty_last_n: int | None
     samplers: tuple[str, ...] | None
+    min_tokens: int
+    end_tokens: tuple[int, ...]
 
     def __init__(
         self,
@@ -108,6 +112,8 @@ class SamplingParams:
         no_repeat_ngram_size: int = 0,
         penalty_last_n: int | None = None,
         samplers: Iterable[str] | None = None,
+        min_tokens: int = 0,
+        end_tokens: Iterable[int] = (),
     ) -> None:
         # 63 bits fit every engine's seed field, signed or not.
         given = {**locals(), "seed": secrets.randbits(63) if seed is None else seed}
@@ -122,6 +128,7 @@ class SamplingParams:
             vars(self)[name] = checked
         vars(self)["logit_bias"] = _bias_pairs(logit_bias)
         vars(self)["dry_breakers"] = () if dry_breakers is None else chain.checked_breakers(dry_breakers)
+        vars(self)["end_tokens"] = () if end_tokens is None else chain.checked_end_tokens(end_tokens)
         vars(self)["samplers"] = None if samplers is None else chain.checked_order(samplers)
         if samplers is not None:
             chain.check_nothing_is_left_out(self)

@@ -1,7 +1,7 @@
 """What the calls with several outputs return. They do not unpack, so that they can gain fields."""
 
 from dataclasses import dataclass, fields
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils import _pytree
@@ -12,13 +12,17 @@ _Result = TypeVar("_Result")
 
 
 def _public_pytree(cls: type[_Result]) -> type[_Result]:
-    names = [field.name for field in fields(cls)]  # type: ignore[arg-type]
+    def leaves(result: _Result) -> list[tuple[str, Any]]:
+        """A last field that is None by default is no leaf while it is None."""
+        named = [(field, getattr(result, field.name)) for field in fields(cls)]  # type: ignore[arg-type]
+        return [(field.name, value) for field, value in named if value is not None or field.default is not None]
+
     _pytree.register_pytree_node(
         cls,
-        lambda result: ([getattr(result, name) for name in names], None),
+        lambda result: ([value for _, value in leaves(result)], None),
         lambda values, _: cls(*values),
         serialized_type_name=f"rowseed.{cls.__name__}",
-        flatten_with_keys_fn=lambda result: ([(_pytree.GetAttrKey(n), getattr(result, n)) for n in names], None),
+        flatten_with_keys_fn=lambda result: ([(_pytree.GetAttrKey(n), value) for n, value in leaves(result)], None),
     )
     return pickled_by_public_name(cls)
 
@@ -38,6 +42,8 @@ class SampleResult:
     """int64 [B, top_n], best first, padded with -1."""
     top_logprobs: Tensor
     """float32 [B, top_n], padded with -inf."""
+    kept_tokens: Tensor | None = None
+    """int32 [B, kept_width], as `rowseed.kept_tokens` gives them; None without a width."""
 
 
 @_public_pytree

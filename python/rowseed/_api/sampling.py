@@ -99,10 +99,6 @@ def verify_draft(
         >>> rowseed.verify_draft(logits, torch.tensor([[0, 3]]), seed=1, offset=20)
         DraftResult(tokens=tensor([[ 0,  1, -1]]), accepted=tensor([1]))
     """
-    logits = arguments.detached(arguments.logits_tensor(logits, ("B", "K + 1", "V")))
-    rows, positions, _ = logits.shape
-    if positions == 0:
-        raise ValueError(f"logits must have at least one position, got shape {list(logits.shape)}")
-    arguments.tensor("draft_tokens", draft_tokens, arguments.INTEGER_DTYPES, logits.device, (rows, positions - 1))
+    logits = arguments.logits_with_drafts(logits, draft_tokens)
     batch = arguments.make_batch(logits, (seed, offset, temperature, top_k, top_p, min_p, filter_order), allowed, index)
     return DraftResult(*ops.run(batch._replace(drafts=draft_tokens), "tokens accepted", 0, checked_name(backend)))

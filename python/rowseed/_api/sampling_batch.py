@@ -1,5 +1,6 @@
-"""The settings of many requests, as tables on a device."""
+"""Many requests in slots on a device, and a whole step for them."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,31 +8,29 @@ import torch
 from torch import Tensor
 
 from rowseed._backends import BackendName, checked_name
-from rowseed._core import arguments, ops, schedule, values
-from rowseed._core.arguments import INTEGER_DTYPES, Integers
-from rowseed._core.batch import Batch
-from rowseed._core.settings import PENALTIES, SETTINGS
-from rowseed._core.stages import Plan, plan_of
+from rowseed._core import arguments, ops, staged, values
+from rowseed._core.arguments import Integers
+from rowseed._core.batch import FILTERED, MODES, Batch, Mode
+from rowseed._core.requests import Requests
+from rowseed._core.settings import DEFAULTS, SETTINGS
+from rowseed._requests.history import History
+from rowseed._requests.slots import Slots
 
-from .params import FUSED_FIELDS as FIELDS
+from .filtering import whole_sets
 from .params import SamplingParams
-from .penalties import apply_penalties
-from .sampling import sample
+from .results import DraftResult, SampleResult
 from .storing import pickled_by_public_name
 
-# A request is one row in each of two tables: its settings of that dtype, then the ids or the values of its bias.
-_COLUMNS = {dtype: [n for n in FIELDS if FIELDS[n].dtype is dtype] for dtype in (torch.int64, torch.float32)}
-_NO_PENALTIES = {f"{name}_penalty": it.default for name, it in PENALTIES.items()}
-# On a CPU, each thread changes this many logits at a time, in a buffer that stays in the cache for the later calls.
-_EDITED_LOGITS = 1 << 22
+_OFFSET = {"offset": SETTINGS["offset"]}
 
 
 @pickled_by_public_name
 class SamplingBatch:
     """A fixed number of slots, each holding one request's `SamplingParams`.
 
-    `batch[slot] = params` writes in place, so a captured CUDA graph sees the new request. `step` draws a token with
-    all of a request's settings. For other calls, pass the tables: `logprobs(logits, tokens, **batch.settings)`.
+    `sample`, `sample_with_logprobs` and `verify_draft` each apply all that a request asks for: its bias, penalties and
+    samplers, in its order. None of them waits for the device or changes the logits. `batch[slot] = params` writes in
+    place, so a captured CUDA graph serves the new request. Several threads may assign slots at once.
 
     Args:
         params: the first request of each slot.
@@ -52,65 +51,163 @@ class SamplingBatch:
             raise TypeError(f"params must be a list of SamplingParams, got {type(params).__name__}")
         if values.integer("max_logit_bias", max_logit_bias) < 0:
             raise ValueError(f"max_logit_bias must be at least 0, got {max_logit_bias}")
-        self._params = [_checked(f"params[{slot}]", entry) for slot, entry in enumerate(params)]
-        self._bias_size = max([max_logit_bias, *(len(entry.logit_bias) for entry in self._params)])
-        plans = [plan_of(entry) for entry in self._params]
-        # Slots must stay writable outside the inference mode that an engine may have made them in.
-        with torch.inference_mode(False):
-            self._tables = [table.to(device) for table in self._rows(self._params, plans)]
-            columns, bias = {}, []
-            for names, table in zip(_COLUMNS.values(), self._tables, strict=True):
-                columns.update({name: table[:, place] for place, name in enumerate(names)})
-                bias.append(table[:, len(names) :])
-        self._seed = columns.pop("seed")
-        self._settings: dict[str, Any] = {name: columns[name] for name in SETTINGS if name in columns}
-        self._penalties: dict[str, Any] = {name: columns[f"{name}_penalty"] for name in PENALTIES}
-        self._penalties.update(bias_tokens=bias[0], bias_values=bias[1])
-        self._schedule = schedule.Schedule(len(plans), self._seed.device)
-        self._step_only = {slot for slot, plan in enumerate(plans) if not plan.is_plain()}
-        for slot, plan in enumerate(plans):
-            self._schedule.assign(slot, plan.stages)
+        checked = [_checked(f"params[{slot}]", entry) for slot, entry in enumerate(params)]
+        self._slots = Slots(checked, device, max([max_logit_bias, *(len(entry.logit_bias) for entry in checked)]))
 
     @property
     def seed(self) -> Tensor:
         """The int64 table of seeds."""
-        return self._seed
+        return self._slots.columns["seed"]
 
     @property
     def settings(self) -> dict[str, Tensor]:
-        """The tables of the temperature and the filters, as keyword arguments."""
-        self._refuse_other_samplers("settings")
-        return dict(self._settings)
+        """The tables of the temperature and the filters, as keyword arguments, if no request has more than those."""
+        if (slot := self._slots.first_that_needs()) is not None:
+            raise ValueError(
+                f"slot {slot} has a bias, a penalty, another sampler or another order, which SamplingBatch.settings "
+                "would leave out: use SamplingBatch.sample, sample_with_logprobs or verify_draft"
+            )
+        return {name: self._slots.columns[name] for name in SETTINGS if name not in ("seed", "offset")}
 
     def __len__(self) -> int:
-        return len(self._params)
+        return len(self._slots.params)
 
     def __iter__(self) -> Iterator[SamplingParams]:
-        return iter(self._params)
+        return iter(self._slots.params)
 
     def __getitem__(self, slot: int) -> SamplingParams:
-        return self._params[self._slot(slot)]
+        params: SamplingParams = self._slots.params[self._slot(slot)]
+        return params
 
     def __setitem__(self, slot: int, params: SamplingParams) -> None:
-        slot = self._slot(slot)
-        if len(_checked("a slot's value", params).logit_bias) > self._bias_size:
-            raise ValueError(
-                f"logit_bias has {len(params.logit_bias)} tokens, but this batch has room for {self._bias_size}: "
-                "make it with a larger max_logit_bias"
-            )
-        plan = plan_of(params)
-        self._schedule.assign(slot, plan.stages)
-        (self._step_only.discard if plan.is_plain() else self._step_only.add)(slot)
-        for table, row in zip(self._tables, self._rows([params], [plan]), strict=True):
-            table[slot].copy_(row[0], non_blocking=True)
-        self._params[slot] = params
+        self._slots.assign(self._slot(slot), _checked("a slot's value", params))
 
-    # The tables are views of one another's memory, which a pickle or a copy would not keep. So they are made again.
+    # The columns are views of the tables' memory, which a pickle or a copy would not keep. So they are made again.
     def __getstate__(self) -> dict[str, Any]:
-        return {"params": self._params, "device": str(self._seed.device), "max_logit_bias": self._bias_size}
+        return {"params": list(self), "device": str(self._slots.device), "max_logit_bias": self._slots.bias_room}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SamplingBatch.__init__(self, **state)
+
+    def sample(
+        self,
+        logits: Tensor,
+        offset: Integers,
+        index: Tensor | None = None,
+        *,
+        history: History | None = None,
+        allowed: Tensor | None = None,
+        backend: BackendName = "auto",
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Draws a token for each row. Returns int64 [B].
+
+        Args:
+            logits: [B, V] in float32, bfloat16 or float16, with any strides.
+            offset: the number of tokens before the one being drawn, by row.
+            index: integer [B]. Row b uses slot `index[b]`, or gets `NO_TOKEN` if there is no such slot. Without it,
+                row b uses slot b.
+            history: the tokens so far. It is needed if a slot has a penalty, DRY, a ban on n-grams or `min_tokens`.
+            allowed: a grammar's int32 [B, ceil(V / 32)] bitmask, or a bool [B, V] mask.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same tokens.
+            out: an int64 [B] tensor to write to.
+
+        Example:
+            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(temperature=0, logit_bias={0: -2})], "cpu")
+            >>> batch.sample(torch.eye(3), offset=0, index=torch.tensor([0, -1, 0]))
+            tensor([ 1, -1,  2])
+        """
+        logits = arguments.detached(arguments.logits_tensor(logits))
+        batch, requests = self._call(logits, offset, index, history, allowed)
+        if out is None:
+            return ops.step(batch, "tokens", 0, checked_name(backend), *requests)[0]
+        arguments.out_tensor(out, torch.int64, logits.device, logits.shape[:1])
+        ops.sample_into(out, batch, checked_name(backend), requests)
+        return out
+
+    def sample_with_logprobs(
+        self,
+        logits: Tensor,
+        offset: Integers,
+        index: Tensor | None = None,
+        *,
+        history: History | None = None,
+        mode: Mode = "raw",
+        top_n: int = 0,
+        kept_width: int | None = None,
+        allowed: Tensor | None = None,
+        backend: BackendName = "auto",
+    ) -> SampleResult:
+        """Draws the token of `sample`, and gives its log-probability, its rank and the `top_n` best tokens.
+
+        Args:
+            logits: [B, V] in float32, bfloat16 or float16, with any strides.
+            offset: the number of tokens before the one being drawn, by row.
+            index: integer [B]: each row's slot. Without it, row b uses slot b.
+            history: the tokens so far, if a slot needs them.
+            mode: "raw" scores the logits as they were given. "scaled" scores them after the bias and the penalties,
+                at the temperature of the draw. "filtered" is the distribution that the token was drawn from.
+            top_n: how many of the best tokens to list, from 0 to V.
+            kept_width: the width of `.kept_tokens`, the ids that the token was drawn from; None to leave them out. A
+                larger set is all -1. In a mode other than "filtered", they take a second pass.
+            allowed: a grammar's mask, as in `sample`. What it forbids counts in no mode.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
+
+        Example:
+            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(temperature=0, logit_bias={0: 5})], "cpu")
+            >>> drawn = batch.sample_with_logprobs(torch.tensor([[0.2, 0.5, 0.3]]).log(), offset=0)
+            >>> drawn.tokens, drawn.logprobs.exp(), drawn.ranks
+            (tensor([0]), tensor([0.2000]), tensor([3]))
+        """
+        logits, name = arguments.detached(arguments.logits_tensor(logits)), checked_name(backend)
+        batch, requests = self._call(logits, offset, index, history, allowed, mode)
+        top_n = arguments.top_n(top_n, logits.shape[1])
+        if kept_width is None:
+            return SampleResult(*ops.step(batch, ops.WITH_LOGPROBS, top_n, name, *requests))
+        width = arguments.kept_width("kept_width", kept_width)
+        listed = min(max(width + 1, top_n), logits.shape[1])
+        kept = SampleResult(*ops.step(batch._replace(mode=FILTERED), ops.WITH_LOGPROBS, listed, name, *requests))
+        if batch.mode == FILTERED:
+            tops = kept.top_tokens[:, :top_n], kept.top_logprobs[:, :top_n]
+            drawn = SampleResult(kept.tokens, kept.logprobs, kept.ranks, *tops)
+        else:
+            drawn = SampleResult(*ops.step(batch, ops.WITH_LOGPROBS, top_n, name, *requests))
+        return dataclasses.replace(drawn, kept_tokens=whole_sets(kept.top_tokens, width))
+
+    def verify_draft(
+        self,
+        logits: Tensor,
+        draft_tokens: Tensor,
+        offset: Integers,
+        index: Tensor | None = None,
+        *,
+        history: History | None = None,
+        allowed: Tensor | None = None,
+        backend: BackendName = "auto",
+    ) -> DraftResult:
+        """Checks speculative drafts, so that the output is exactly that of `sample`, token by token.
+
+        Position j is drawn at `offset + j`, with the first j drafts at the end of its output.
+
+        Args:
+            logits: [B, K + 1, V], the target model's.
+            draft_tokens: integer [B, K]. A negative draft is padding, and is never accepted.
+            offset: the number of tokens before the first draft, by row.
+            index: integer [B]: each row's slot. Without it, row b uses slot b.
+            history: the tokens before the first draft, if a slot needs them.
+            allowed: a grammar's mask, as in `sample`, with an axis of K + 1.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same tokens.
+
+        Example:
+            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(temperature=0, presence_penalty=9)], "cpu")
+            >>> logits, none = torch.tensor([[[3.0, 2, 1]] * 3]), torch.zeros(1, 0).long()
+            >>> batch.verify_draft(logits, torch.tensor([[0, 0]]), offset=0, history=rowseed.History(none, none))
+            DraftResult(tokens=tensor([[ 0,  1, -1]]), accepted=tensor([1]))
+        """
+        logits = arguments.logits_with_drafts(logits, draft_tokens)
+        batch, requests = self._call(logits, offset, index, history, allowed)
+        batch = batch._replace(drafts=draft_tokens)
+        return DraftResult(*ops.step(batch, "tokens accepted", 0, checked_name(backend), *requests))
 
     def step(
         self,
@@ -124,18 +221,17 @@ class SamplingBatch:
         backend: BackendName = "auto",
         out: Tensor | None = None,
     ) -> Tensor:
-        """Draws a token for each row, with its request's bias, penalties and every sampler, in the request's order.
-
-        It never waits for the device, and makes only the calls that some slot needs. A captured CUDA graph has those
-        of the bias, the penalties, and any request that the batch has held; a later request that needs more is refused.
+        """Short for `sample` with `history=History(prompt_tokens, output_tokens)`.
 
         Args:
-            logits: [B, V]. They are not changed.
+            logits: [B, V] in float32, bfloat16 or float16, with any strides.
             prompt_tokens: integer [B, any], by row, and padded with -1 on either side.
-            output_tokens: likewise.
-            offset: by row.
-            index: row b uses slot `index[b]`; without it, slot b.
-            allowed: it, `backend` and `out` are as in `rowseed.sample`.
+            output_tokens: integer [B, any], padded in the same way.
+            offset: the number of tokens before the one being drawn, by row.
+            index: integer [B]: each row's slot. Without it, row b uses slot b.
+            allowed: a grammar's mask, as in `sample`.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same tokens.
+            out: an int64 [B] tensor to write to.
 
         Example:
             >>> params = rowseed.SamplingParams(temperature=0, no_repeat_ngram_size=2, logit_bias={2: 1.5})
@@ -143,21 +239,8 @@ class SamplingBatch:
             >>> rowseed.SamplingBatch([params], "cpu").step(logits, prompt, torch.tensor([[0]]), offset=3)
             tensor([2])
         """
-        batch, context = self._checked(logits, prompt_tokens, output_tokens, offset, index, allowed, backend)
-        if out is not None:
-            arguments.out_tensor(out, torch.int64, logits.device, logits.shape[:1])
-        calls, rows = self._schedule.needed(), len(logits)
-        if not calls or not rows or not len(self):
-            tokens = ops.run(batch, "tokens", 0, context.backend)[0]
-        else:
-            at_once, buffer = rows, None
-            if logits.is_cpu and schedule.edits_logits(calls) and not torch.compiler.is_compiling():
-                at_once = min(rows, max(_EDITED_LOGITS // logits.shape[1], 1) * torch.get_num_threads())
-                buffer = logits.new_empty((at_once, logits.shape[1]), dtype=torch.float32)
-            parts = (schedule.part(batch, context, slice(start, start + at_once)) for start in range(0, rows, at_once))
-            drawn = [ops.run(schedule.run(calls, *part, buffer), "tokens", 0, context.backend)[0] for part in parts]
-            tokens = torch.cat(drawn)
-        return tokens if out is None else out.copy_(tokens)
+        history = History(prompt_tokens, output_tokens)
+        return self.sample(logits, offset, index, history=history, allowed=allowed, backend=backend, out=out)
 
     def _before_the_draw(
         self,
@@ -169,99 +252,34 @@ class SamplingBatch:
         backend: BackendName = "auto",
     ) -> dict[str, Any]:
         """The keywords, `logits` among them, with which `rowseed.sample` gives the tokens of `step`."""
-        batch, context = self._checked(logits, prompt_tokens, output_tokens, offset, index, None, backend)
-        if calls := self._schedule.needed():
-            batch = schedule.run(calls, *schedule.part(batch, context, slice(None)))
+        logits = arguments.detached(arguments.logits_tensor(logits))
+        call = self._call(logits, offset, index, History(prompt_tokens, output_tokens), None)
+        batch = staged.prepare(*call, checked_name(backend)).drawn_from
         allowed = None if batch.allowed is None else batch.allowed[:, 0]
         return {"logits": batch.logits[:, 0], **batch.settings, "allowed": allowed, "index": batch.index}
 
-    def _checked(
-        self, logits: Any, prompt_tokens: Any, output_tokens: Any, offset: Any, index: Any, allowed: Any, backend: Any
-    ) -> tuple[Batch, schedule.Context]:
-        logits = arguments.detached(arguments.logits_tensor(logits))
-        for name, history in ("prompt_tokens", prompt_tokens), ("output_tokens", output_tokens):
-            arguments.tensor(name, history, INTEGER_DTYPES, logits.device, (len(logits), "length"))
-        batch = arguments.make_batch(logits, (self._seed, offset, *self._settings.values()), allowed, index)
-        bias = self._penalties["bias_tokens"], self._penalties["bias_values"]
-        return batch, schedule.Context(prompt_tokens, output_tokens, *bias, checked_name(backend))
-
-    def _refuse_other_samplers(self, what: str) -> None:
-        if self._step_only:
-            raise ValueError(
-                f"slot {min(self._step_only)} has samplers, or an order of them, that SamplingBatch.{what} would leave "
-                "out: use SamplingBatch.step"
-            )
-
-    def sample(
-        self,
-        logits: Tensor,
-        offset: Integers,
-        index: Tensor | None = None,
-        *,
-        allowed: Tensor | None = None,
-        backend: BackendName = "auto",
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """`rowseed.sample` with the slots' seeds and settings. Unlike `step`, it leaves out their penalties and bias.
-
-        Args:
-            logits: [B, V].
-            offset: by row.
-            index: row b uses slot `index[b]`; without it, slot b.
-
-        Example:
-            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(temperature=0)], "cpu")
-            >>> batch.sample(torch.eye(3), offset=0, index=torch.tensor([0, -1, 0]))
-            tensor([ 0, -1,  2])
-        """
-        self._refuse_other_samplers("sample")
-        return sample(
-            logits, self._seed, offset, allowed=allowed, index=index, backend=backend, out=out, **self._settings
-        )
-
-    def apply_penalties(
-        self,
-        logits: Tensor,
-        prompt_tokens: Tensor,
-        output_tokens: Tensor,
-        index: Tensor | None = None,
-        *,
-        backend: BackendName = "auto",
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """`rowseed.apply_penalties` with the slots' penalties and logit bias.
-
-        Args:
-            logits: [B, V].
-            prompt_tokens: it and `output_tokens` go by row.
-            index: row b uses slot `index[b]`; without it, slot b.
-
-        Example:
-            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(presence_penalty=1, logit_bias={2: 5})], "cpu")
-            >>> batch.apply_penalties(torch.zeros(1, 3), torch.tensor([[0]]), torch.tensor([[1]]))
-            tensor([[ 0., -1.,  5.]])
-        """
-        self._refuse_other_samplers("apply_penalties")
-        return apply_penalties(
-            logits, prompt_tokens, output_tokens, index=index, backend=backend, out=out, **self._penalties
-        )
+    def _call(
+        self, logits: Tensor, offset: Any, index: Any, history: Any, allowed: Any, mode: Any = "raw"
+    ) -> tuple[Batch, Requests]:
+        """`logits` is checked already."""
+        shape, device, slots = logits.shape, logits.device, len(self)
+        if device != self._slots.device:
+            raise ValueError(f"logits must be on the device of the batch, {self._slots.device}, got {device}")
+        if index is None and shape[0] != slots:
+            raise ValueError(f"without index, logits must have a row for each of the {slots} slots, got {shape[0]}")
+        settings = {**DEFAULTS, **arguments.Columns(shape[0], device, index).read(_OFFSET, (offset,))}
+        if allowed is not None:
+            allowed = arguments.bitmask(allowed, shape[:-1], shape[-1], device)
+        if len(shape) == 2:
+            logits, allowed = logits.unsqueeze(1), None if allowed is None else allowed.unsqueeze(1)
+        batch = Batch(logits, settings, allowed, index, slots, 0, values.choice("mode", mode, MODES))
+        return batch, self._slots.requests(history, shape[0])
 
     def _slot(self, slot: int) -> int:
         slot = values.integer("slot", slot)
         if not 0 <= slot < len(self):  # -1 marks a padding row, so it must not mean the last slot
             raise IndexError(f"slot must be in [0, {len(self)}), got {slot}")
         return slot
-
-    def _rows(self, params: list[SamplingParams], plans: list[Plan]) -> Iterator[Tensor]:
-        """The requests' rows in each table, on the CPU. The filters there are those that are left for the draw."""
-        for part, (dtype, names) in enumerate(_COLUMNS.items()):
-            rows = []
-            for request, plan in zip(params, plans, strict=True):
-                bias = request.logit_bias + ((-1, 0.0),) * (self._bias_size - len(request.logit_bias))
-                own = {**vars(request), **plan.last, **(_NO_PENALTIES if request.penalty_last_n == 0 else {})}
-                rows.append([FIELDS[name].check(name, own[name]) for name in names])
-                rows[-1] += [pair[part] for pair in bias]
-            yield torch.tensor(rows, dtype=dtype, device="cpu").reshape(-1, len(names) + self._bias_size)
 
 
 def _checked(name: str, params: object) -> SamplingParams:

@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from rowseed._core.batch import Batch, Outputs, Penalties
+from rowseed._core.requests import Requests
 
 
 class BackendUnavailable(Exception):
@@ -21,7 +22,7 @@ class Backend(Protocol):
     def offers(self, operation: str) -> bool:
         """`operation` is "tokens", "counts", "mask", "filtered", "margins" or "scores", for `run` with that field of
         `Outputs` and those that come with it; "positions", for any of the first four where T > 1 and there are no
-        drafts; or "gradient", "penalties", "narrow", "repeats" or "shards"."""
+        drafts; or "step", "gradient", "penalties", "narrow", "repeats" or "shards"."""
 
     def run(self, batch: Batch, outputs: Outputs) -> object:
         """Fills the outputs that are there."""
@@ -53,4 +54,15 @@ class Backend(Protocol):
 
         `values` is float32 [B, 4]: the multiplier, the base, the allowed length, and the window or -1. Row b's
         breakers are the bitmask `breakers[entries[b]]`, of any width. `entries` is int64.
+        """
+
+
+class StepBackend(Backend, Protocol):
+    """One that offers "step". Any other gets a step from _core/staged.py, a stage at a time."""
+
+    def step(self, batch: Batch, requests: Requests, outputs: Outputs) -> object:
+        """Takes each row through its request's bias, edits and filters, and draws. The logits are not copied.
+
+        `requests.served` never has LATE_EDITS. `outputs` has `tokens`: alone, with `accepted`, or with `logprobs` and
+        those that come with it. The modes of those are in "A whole step" of docs/stream.md.
         """

@@ -157,6 +157,27 @@ def make_batch(
     return Batch(logits, read, allowed, index, columns.slots, 0, values.choice("mode", mode, MODES))
 
 
+def logits_with_drafts(logits: Any, draft_tokens: Any) -> Tensor:
+    logits = detached(logits_tensor(logits, ("B", "K + 1", "V")))
+    rows, positions, _ = logits.shape
+    if positions == 0:
+        raise ValueError(f"logits must have at least one position, got shape {list(logits.shape)}")
+    tensor("draft_tokens", draft_tokens, INTEGER_DTYPES, logits.device, (rows, positions - 1))
+    return logits  # type: ignore[no-any-return]
+
+
+def top_n(given: Any, vocab: int) -> int:
+    if not 0 <= (n := values.integer("top_n", given)) <= vocab:
+        raise ValueError(f"top_n must be between 0 and the vocabulary's size, {vocab}, got {n}")
+    return n
+
+
+def kept_width(name: str, given: Any) -> int:
+    if not 1 <= (width := values.integer(name, given)) <= MAX_VOCAB:
+        raise ValueError(f"{name} must be between 1 and 2**22 = {MAX_VOCAB}, got {width}")
+    return width
+
+
 def with_scored(batch: Batch, rows: Sequence[int], tokens: Any) -> Batch:
     """The batch with the ids to score: one for each of the caller's rows, or n."""
     several = isinstance(tokens, Tensor) and tokens.dim() > len(rows)

@@ -45,12 +45,18 @@ def made_plain(value: Tensor) -> Tensor:
     return value
 
 
-def may_overlap(out: Tensor, other: Any) -> bool:
+def may_overlap(out: Tensor, *others: Any) -> bool:
     """If so, a kernel could overwrite what a later row has yet to read. Two storages can share memory, as via NumPy."""
-    if not isinstance(other, Tensor) or out.device.type == "xla":  # XLA's tensors are values, with no address
+    if out.is_xla:  # XLA's tensors are values, with no address
         return False
-    a, b = out.untyped_storage(), other.untyped_storage()
-    return a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes()
+    own = out.untyped_storage()
+    start, stop = own.data_ptr(), own.data_ptr() + own.nbytes()
+    for other in others:
+        if type(other) not in _NO_TENSORS and isinstance(other, Tensor):
+            storage = other.untyped_storage()
+            if start - storage.nbytes() < storage.data_ptr() < stop:
+                return True
+    return False
 
 
 def check_no_self_overlap(out: Tensor) -> None:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from rowseed import _backends
+from rowseed._backends.protocol import StepBackend
 
-from . import memory
+from . import memory, staged
 from .batch import BLOCK, SUMMARY_FIELDS, Batch, Outputs, Penalties
 from .operator import Operator, is_eager, runs_bare
+from .requests import Need, Requests
 from .settings import DEFAULTS, PENALTIES, SETTINGS
 
 
@@ -22,6 +24,7 @@ class Ranks(Protocol):
         """As `Backend.run` on the whole rows, with that backend for this rank's columns."""
 
 
+WITH_LOGPROBS = "tokens logprobs ranks top_tokens top_logprobs"  # the fields of a `SampleResult`
 _NO_OUTPUTS = Outputs()
 _Shape = Callable[[int, int, int, int], tuple[int, ...]]  # from the logits' shape, and `top_n` or n
 
@@ -59,18 +62,43 @@ def allocate(batch: Batch, wanted: str, n: int, *unused: Any) -> list[Tensor]:
     return results
 
 
+def _outputs(wanted: str, results: list[Tensor]) -> Outputs:
+    filled = [*_NO_OUTPUTS]
+    for number, field in enumerate(_fields(wanted)):
+        filled[field[1]] = results[number]
+    return Outputs(*filled)
+
+
 def _run(batch: Batch, wanted: str, n: int, backend: str, ranks: Ranks | None = None) -> list[Tensor]:
     """The fields of `Outputs` that `wanted` names, in its order."""
-    logits, fields, results, filled = batch.logits, _fields(wanted), allocate(batch, wanted, n), [*_NO_OUTPUTS]
-    for number, field in enumerate(fields):
-        filled[field[1]] = results[number]
-    operation = fields[0][0] if ranks is None else "shards"
+    logits, results = batch.logits, allocate(batch, wanted, n)
+    operation = _fields(wanted)[0][0] if ranks is None else "shards"
     if batch.drafts is None and batch.scored is None and logits.shape[1] > 1:
         operation = "positions"
     chosen = _backends.choose(backend, logits.device, operation, logits.dtype)
     if logits.numel():
-        chosen.run(batch, Outputs(*filled)) if ranks is None else ranks.run(batch, Outputs(*filled), backend)
+        outputs = _outputs(wanted, results)
+        chosen.run(batch, outputs) if ranks is None else ranks.run(batch, outputs, backend)
     return results
+
+
+def _step(batch: Batch, wanted: str, n: int, backend: str, *requests: Any) -> list[Tensor]:
+    """The same for a whole step. The fields of `Requests` come one by one, as an operator takes them."""
+    results = allocate(batch, wanted, n)
+    _fill_step(batch, Requests(*requests), _outputs(wanted, results), backend)
+    return results
+
+
+def _fill_step(batch: Batch, requests: Requests, outputs: Outputs, backend: str) -> None:
+    logits = batch.logits
+    chosen = _backends.choose(backend, logits.device, "tokens", logits.dtype)
+    if not logits.numel():
+        return
+    draws = outputs.tokens is not None and outputs.margins is None
+    if draws and not requests.served & Need.LATE_EDITS and chosen.offers("step"):
+        cast(StepBackend, chosen).step(batch, requests, outputs)
+    else:
+        staged.step(batch, requests, outputs, backend)
 
 
 def _gradient(
@@ -119,26 +147,14 @@ def _narrow(batch: Batch, stages: Tensor, backend: str) -> list[Tensor]:
     return results
 
 
-def _penalise_repeats(
-    logits: Tensor, history: Tensor, values: Tensor, breakers: Tensor, entries: Tensor, backend: str
-) -> None:
-    if history.numel():
-        _backends.choose(backend, logits.device, "repeats").penalise_repeats(logits, history, values, breakers, entries)
-
-
 narrow = Operator("narrow", Batch, SETTINGS, _narrow, _allocate_narrowed)
 run = Operator("run", Batch, SETTINGS, _run, allocate)
+step = Operator("step", Batch, SETTINGS, _step, allocate)
 score = Operator("score", Batch, SETTINGS, _run, allocate)  # the same, but autograd.py gives it a backward pass
 apply_penalties = Operator("apply_penalties", Penalties, PENALTIES, _apply_penalties, None)
 # With no settings, its schema needs no lists. Those would rule out `is_grads_batched` and a vectorised jacobian.
 _dispatched_gradient = torch.library.custom_op("rowseed::gradient", _gradient, mutates_args=())
 _dispatched_gradient.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
-_dispatched_repeats = torch.library.custom_op("rowseed::penalise_repeats", _penalise_repeats, mutates_args=["logits"])
-
-
-def penalise_repeats(*arguments: Any) -> None:
-    """Takes the arguments of `_penalise_repeats`."""
-    (_penalise_repeats if runs_bare(arguments) else _dispatched_repeats)(*arguments)  # type: ignore[operator]
 
 
 def gradient(*arguments: Any) -> Tensor:
@@ -146,12 +162,15 @@ def gradient(*arguments: Any) -> Tensor:
     return (_gradient if runs_bare(arguments) else _dispatched_gradient)(*arguments)  # type: ignore[operator, no-any-return]
 
 
-def sample_into(out: Tensor, batch: Batch, backend: str) -> None:
-    """The kernel writes to `out` itself where that is safe."""
-    inputs = batch.logits, batch.allowed, batch.index, *batch.settings.values()
-    direct = out.device.type != "xla" and is_eager((out, *inputs))
-    if direct and out.numel() and not any(memory.may_overlap(out, value) for value in inputs):
-        _backends.choose(backend, out.device, "tokens", batch.logits.dtype).run(batch, Outputs(out))
+def sample_into(out: Tensor, batch: Batch, backend: str, requests: Requests | None = None) -> None:
+    """The kernel writes to `out` itself where that is safe. With `requests`, it takes a whole step."""
+    inputs = batch.logits, batch.allowed, batch.index, *batch.settings.values(), *(requests or ())
+    direct = not out.is_xla and is_eager((out, *inputs))
+    if direct and out.numel() and not memory.may_overlap(out, *inputs):
+        if requests:
+            _fill_step(batch, requests, Outputs(out), backend)
+        else:
+            _backends.choose(backend, out.device, "tokens", batch.logits.dtype).run(batch, Outputs(out))
         torch.autograd.graph.increment_version(out)
     else:
-        out.copy_(run(batch, "tokens", 0, backend)[0])
+        out.copy_((step if requests else run)(batch, "tokens", 0, backend, *(requests or ()))[0])

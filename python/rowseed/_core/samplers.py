@@ -8,6 +8,7 @@ import torch
 
 from . import values
 from .batch import MAX_ALLOWED_LENGTH, MAX_VOCAB
+from .requests import MAX_END_TOKENS
 from .settings import Setting, real_setting
 from .values import FLOAT32_MAX
 
@@ -42,6 +43,7 @@ SAMPLER_SETTINGS = {
     "dry_penalty_last_n": _count(-1, -1, _LONGEST_WINDOW, "how far back DRY looks (default: -1, all the way)"),
     "no_repeat_ngram_size": _count(0, 0, MAX_ALLOWED_LENGTH, "ban a token that would repeat an n-gram of this size"),
     "penalty_last_n": _count(None, -1, _LONGEST_WINDOW, "the penalties count this many tokens, the prompt's too"),
+    "min_tokens": _count(0, 0, _LONGEST_WINDOW, ""),
 }
 
 # The default order, with the settings that turn each sampler on. transformers' own are in transformers' order.
@@ -119,3 +121,13 @@ def checked_breakers(breakers: Any) -> tuple[int, ...]:
         raise TypeError(f"dry_breakers must be token ids, got {breakers!r}: from_llama_cpp finds those of texts")
     check = values.bounded(0, MAX_VOCAB - 1)
     return tuple(sorted({check("a token id in dry_breakers", token) for token in ids}))
+
+
+def checked_end_tokens(ids: Any) -> tuple[int, ...]:
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise TypeError(f"end_tokens must be a list of token ids, got {ids!r}")
+    check = values.bounded(0, MAX_VOCAB - 1)
+    distinct = sorted({check("a token id in end_tokens", token) for token in ids})
+    if len(distinct) > MAX_END_TOKENS:
+        raise ValueError(f"end_tokens must have at most {MAX_END_TOKENS} ids, got {len(distinct)}")
+    return tuple(distinct)

@@ -20,7 +20,7 @@ class CpuBackend:
         openmp.lend_to(module)
 
     def offers(self, operation: str) -> bool:
-        return True
+        return operation != "step"
 
     def run(self, batch: Batch, outputs: Outputs) -> object:
         return self.module.run(torch.get_num_threads(), batch, outputs)

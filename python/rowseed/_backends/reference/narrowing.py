@@ -1,6 +1,7 @@
-"""The "More filters" of docs/stream.md. Only the device knows a row's filter, so every row computes them all."""
+"""The "More filters" of docs/stream.md. Only the device knows a row's filter, so a GPU computes them all."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from rowseed._core.batch import DYNAMIC_TEMPERATURE, EPSILON, ETA, RAW, SCALED, 
 from rowseed._core.values import FLOAT32_MAX
 
 from . import stream
-from .rows import Distribution, Rows, chunks, numbers_of, pack_bits
+from .rows import Distribution, Rows, chunks, may_hold, numbers_of, pack_bits
 
 FIRST_TOKENS = 100  # all that top-h looks at
 SPAN = 1 << 20  # top-n-sigma's units from the largest logit to the lowest
@@ -18,28 +19,36 @@ LEAN = 32  # so that a token with just the probability of a limit is within it
 
 def narrow(batch: Batch, stages: Tensor, mask: Tensor, temperatures: Tensor) -> None:
     for chunk in chunks(batch.logits):
-        rows, (kind, value, second) = Rows(batch, chunk), stages[chunk[0], None].split(1, -1)
-        # Within these limits, a value that is meant for another filter does no harm.
-        share, threshold = value.clamp(0, 1), second.clamp(0, 1)
-        live = Distribution(rows, SCALED)
-        gaps = stream.gap(rows.max_logit, rows.logits, rows.scale, stream.LIMIT)
-        log_total, mean = stream.log_total(live.total), stream.mean_gap(live.total, live.moment)
-        by_epsilon = gaps <= (_surprisal_of(share) - log_total).clamp(min=0)
-        filters = {
-            TYPICAL: _typical(rows, live.total, mean, share),
-            EPSILON: by_epsilon,
-            ETA: by_epsilon | (gaps <= stream.right(_surprisal_of(share), 1) + mean),
-            TOP_H: _top_h(rows, share),
-            TOP_N_SIGMA: _top_n_sigma(rows, value),
-            XTC: _xtc(rows, gaps <= _surprisal_of(threshold) - log_total, share),
-        }
-        kept, dynamic, has_token = rows.live, kind == DYNAMIC_TEMPERATURE, rows.has_token & (kind >= 0)
-        for which, keeps in filters.items():
-            kept = kept & (keeps | (kind != which))
-        kept = torch.where(rows.greedy & ~dynamic, rows.rank == 0, kept) & has_token
         place = numbers_of(chunk, batch.logits)
-        mask[place] = pack_bits(kept).flatten(0, 1)
-        temperatures[place] = torch.where(has_token & dynamic, _dynamic_temperature(rows, value, second), 0).flatten()
+        kept, dynamic = _narrowed(Rows(batch, chunk), *stages[chunk[0], None].split(1, -1))
+        mask[place], temperatures[place] = pack_bits(kept).flatten(0, 1), dynamic.flatten()
+
+
+def _narrowed(rows: Rows, kind: Tensor, value: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The kept tokens, and the dynamic temperature or 0."""
+    # Within these limits, a value that is meant for another filter does no harm.
+    share, threshold = value.clamp(0, 1), second.clamp(0, 1)
+    live = Distribution(rows, SCALED)
+    gaps = stream.gap(rows.max_logit, rows.logits, rows.scale, stream.LIMIT)
+    log_total = stream.log_total(live.total)
+    filters: dict[int, Callable[[], Tensor]] = {
+        TYPICAL: lambda: _typical(rows, live.total, stream.mean_gap(live.total, live.moment), share),
+        EPSILON: lambda: gaps <= (_surprisal_of(share) - log_total).clamp(min=0),
+        ETA: lambda: (
+            filters[EPSILON]()
+            | (gaps <= stream.right(_surprisal_of(share), 1) + stream.mean_gap(live.total, live.moment))
+        ),
+        TOP_H: lambda: _top_h(rows, share),
+        TOP_N_SIGMA: lambda: _top_n_sigma(rows, value),
+        XTC: lambda: _xtc(rows, gaps <= _surprisal_of(threshold) - log_total, share),
+    }
+    kept, dynamic, has_token = rows.live, kind == DYNAMIC_TEMPERATURE, rows.has_token & (kind >= 0)
+    for which, keeps in filters.items():
+        if may_hold(kind == which):
+            kept = kept & (keeps() | (kind != which))
+    kept = torch.where(rows.greedy & ~dynamic, rows.rank == 0, kept) & has_token
+    temperature = _dynamic_temperature(rows, value, second) if may_hold(dynamic) else value
+    return kept, torch.where(has_token & dynamic, temperature, 0)
 
 
 def _surprisal_of(probability: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .rows import Distribution, Rows, chunks, live_logits, numbers_of, pack_bits
 
 
 def offers(operation: str) -> bool:
-    return True
+    return operation != "step"
 
 
 def run(batch: Batch, outputs: Outputs) -> None:
@@ -40,10 +40,10 @@ def run(batch: Batch, outputs: Outputs) -> None:
             if output is not None and result is not None:
                 output[place] = result.reshape(output[place].shape)
     if batch.drafts is not None and outputs.tokens is not None and outputs.accepted is not None:
-        _accept(batch.drafts.long(), outputs.tokens, outputs.accepted)
+        accept_drafts(batch.drafts.long(), outputs.tokens, outputs.accepted)
 
 
-def _accept(drafts: Tensor, tokens: Tensor, accepted: Tensor) -> None:
+def accept_drafts(drafts: Tensor, tokens: Tensor, accepted: Tensor) -> None:
     refused = (drafts < 0) | (drafts != tokens[:, :-1])
     accepted[:] = (refused.long().cumsum(1) == 0).sum(1)
     tokens.masked_fill_(torch.arange(tokens.shape[1], device=tokens.device) > accepted[:, None], NO_TOKEN)

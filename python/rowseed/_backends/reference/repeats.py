@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rowseed._core.batch import BLOCK, MAX_ALLOWED_LENGTH
 
+from .rows import may_hold
 from .stream import unfused
 
 EXPONENT_BITS = 10
@@ -27,6 +28,8 @@ def penalise_repeats(logits: Tensor, history: Tensor, values: Tensor, breakers: 
     for j in range(min(width, MAX_ALLOWED_LENGTH + _MAX_EXPONENT)):
         going = going & ~breaks[:, j, None] & (shifted[:, j + 1 : j + 1 + width] == recent[:, j, None])
         lengths = lengths + going
+        if not may_hold(going & (multiplier > 0)):
+            break
     exponents = (lengths - allowed.long()).clamp(max=_MAX_EXPONENT)
     columns = torch.where(breaks | (recent >= vocab), vocab, recent)
     longest = recent.new_full((rows, vocab + 1), -1).scatter_reduce(1, columns, exponents, "amax")[:, :vocab]

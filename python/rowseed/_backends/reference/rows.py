@@ -38,6 +38,11 @@ def numbers_of(chunk: Chunk, logits: Tensor) -> slice:
     return slice(first, first + logits[chunk].shape[:2].numel())
 
 
+def may_hold(flags: Tensor) -> bool:
+    """Whether any may be set. Only a CPU can tell without waiting for the device."""
+    return not flags.is_cpu or bool(flags.any())
+
+
 class Entries:
     """Looks up the settings of some requests."""
 

@@ -65,7 +65,7 @@ class TritonBackend:
     launch: Callable[..., None]  # as `Launcher`
 
     def offers(self, operation: str) -> bool:
-        return True
+        return operation != "step"
 
     def run(self, batch: Batch, outputs: Outputs) -> None:
         writes_kept = outputs.mask is not None or outputs.filtered is not None

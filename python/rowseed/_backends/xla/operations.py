@@ -35,7 +35,7 @@ def run(batch: Batch, outputs: Outputs) -> None:
         if output is not None and result is not None:
             output[:] = result.reshape(output.shape)
     if batch.drafts is not None and outputs.tokens is not None and outputs.accepted is not None:
-        reference._accept(batch.drafts.long(), outputs.tokens, outputs.accepted)
+        reference.accept_drafts(batch.drafts.long(), outputs.tokens, outputs.accepted)
 
 
 def _drawn(rows: Rows, mode: int, top_n: int) -> Outputs:

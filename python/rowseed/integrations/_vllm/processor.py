@@ -127,18 +127,17 @@ class RowseedProcessor(LogitsProcessor):
         if self.batch is None:
             return logits
         requests, seeded = self.requests, self.seeded
-        if any(request.is_penalised for request in requests):
-            outputs = self._table([request.output if request.is_penalised else () for request in requests])
-            self.batch.apply_penalties(logits, self.prompts, outputs, out=logits)
+        outputs = self._table([request.output if request.is_penalised else () for request in requests])
         offsets = self._table([[len(request.prompt) + len(request.output) for request in requests]])[0]
-        tokens = self.batch.sample(logits, offsets)
+        tokens = self.batch.sample(logits, offsets, history=rowseed.History(self.prompts, outputs))
         tokens = torch.where(tokens == rowseed.NO_TOKEN, self.end_tokens, tokens)
 
         if self.mode.startswith("processed"):
-            settings: dict[str, Any] = self.batch.settings
+            settings = self.batch._before_the_draw(logits, self.prompts, outputs, offsets)
+            del settings["seed"], settings["offset"]
             # vLLM reports a greedy request's scores unscaled, and has already turned its filters off.
             settings["temperature"] = torch.where(settings["temperature"] < GREEDY_BELOW, 1.0, settings["temperature"])
-            scaled = (rowseed.filter_logits(logits, **settings) / settings["temperature"][:, None])[seeded]
+            scaled = (rowseed.filter_logits(**settings) / settings["temperature"][:, None])[seeded]
             if self.mode == "processed_logprobs":
                 scaled = scaled.log_softmax(-1).nan_to_num_(-torch.inf, None, -torch.inf)  # JSON has no NaN
             self.reported = scaled

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 import rowseed
 from rowseed import SamplingBatch, SamplingParams
 from rowseed._core.settings import SETTINGS
-from rowseed._core.stages import plan_of
+from rowseed._requests.plan import plan_of
 from rowseed.integrations._hooks import around, require_hooks
 
 from ._forcing import forcing
@@ -101,7 +101,7 @@ def _check_request(add_request: Callable[..., Any], *args: Any, params: Any = No
     """Here the caller gets the error. In the manager's thread it would only be logged, and put in the result."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"each request needs params=, a rowseed.SamplingParams, got {params!r}")
-    if plan_of(params).stages:  # the manager has neither histories nor a fixed slot for each request
+    if plan_of(params).work.needs:  # the manager has neither histories nor a fixed slot for each request
         others = [name for name in params._stored() if name not in SETTINGS]
         refused = [name for name in others if getattr(params, name) != getattr(_NO_REQUEST, name)]
         raise ValueError(f"rowseed's continuous batching does not support {', '.join(refused)}: use generate")

@@ -1,0 +1,1 @@
+"""A request, from its settings to its slot on a device."""
