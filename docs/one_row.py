@@ -8,13 +8,14 @@ import torch
 
 import rowseed
 from rowseed._backends.reference import stream
+from rowseed._core import constants
 
 BLOCKS, SEED, OFFSET, TOP_K = 8, 2, 0, 12
 ids = torch.arange(32 * BLOCKS)
 logits = -1.5 * (torch.randperm(len(ids), generator=torch.Generator().manual_seed(3)) + 1.0).log()
 kept = rowseed.filter_logits(logits[None], top_k=TOP_K)[0] > -math.inf
 token = int(rowseed.sample(logits[None], SEED, OFFSET, top_k=TOP_K))
-noise = stream.noise(torch.tensor([SEED]), torch.tensor([OFFSET]), 0, len(ids)) / stream.UNITS_PER_NAT
+noise = stream.noise(torch.tensor([SEED]), torch.tensor([OFFSET]), 0, len(ids)) / constants.UNITS_PER_NAT
 noise -= 17 * math.log(2) + math.log(math.log(2))  # the stream adds this constant to standard Gumbel noise
 scores, maxima = logits + noise, logits.view(-1, 32).amax(1)
 bounds = maxima + noise.view(-1, 32).amax(1)

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rowseed._backends.reference import stream as reference
+from rowseed._core import constants
 
-TOKEN_LANE = tl.constexpr(reference.TOKEN_LANE)
-BLOCK_LANE = tl.constexpr(reference.BLOCK_LANE)
-COIN_LANE = tl.constexpr(reference.COIN_LANE)
-UNITS_PER_NAT = tl.constexpr(reference.UNITS_PER_NAT)
-NATS_PER_UNIT = tl.constexpr(reference.NATS_PER_UNIT)
-GREEDY_BELOW = tl.constexpr(reference.GREEDY_BELOW)
-MAX_GAP = tl.constexpr(float(reference.MAX_GAP))
-LIMIT = tl.constexpr(reference.LIMIT)
-REAL_LIMIT = tl.constexpr(float(reference.LIMIT))
+TOKEN_LANE = tl.constexpr(constants.TOKEN_LANE)
+BLOCK_LANE = tl.constexpr(constants.BLOCK_LANE)
+COIN_LANE = tl.constexpr(constants.COIN_LANE)
+UNITS_PER_NAT = tl.constexpr(constants.UNITS_PER_NAT)
+NATS_PER_UNIT = tl.constexpr(constants.NATS_PER_UNIT)
+GREEDY_BELOW = tl.constexpr(constants.GREEDY_BELOW)
+MAX_GAP = tl.constexpr(float(constants.MAX_GAP))
+LIMIT = tl.constexpr(constants.LIMIT)
+REAL_LIMIT = tl.constexpr(float(constants.LIMIT))
 MAX_NOISE = tl.constexpr(897245512)  # 53.48 bits; see `noise_bound`
 BITS_PER_UNIT = tl.constexpr(2.0**-24)
 # A float sum of rough weights is within this share of the weights' sum, or of 2^40 if that is more. The error is under

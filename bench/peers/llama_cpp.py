@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rowseed import SamplingParams
-from rowseed._core.samplers import SWITCHES, order_of
+from rowseed._requests.samplers import SWITCHES, order_of
 
 from ..timing import ColdLogits, Sampler
 from ..workloads import Unavailable

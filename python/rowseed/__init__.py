@@ -5,7 +5,6 @@ from ._api.audit import audit_tokens
 from ._api.filtering import count_kept, filter_logits, kept_mask, kept_tokens
 from ._api.linear import linear_logprobs
 from ._api.logprobs import logprobs, logprobs_with_entropy, sample_with_logprobs
-from ._api.params import SamplingParams
 from ._api.penalties import apply_penalties
 from ._api.results import AuditResult, DraftResult, LogprobsResult, RolloutResult, SampleResult
 from ._api.sampling import sample, verify_draft
@@ -15,6 +14,7 @@ from ._api.storing import _new as _new
 from ._api.warm_up import warm_up
 from ._core.batch import NO_TOKEN
 from ._requests.history import History
+from ._requests.params import SamplingParams
 
 __version__ = "0.1.0"
 

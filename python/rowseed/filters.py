@@ -13,7 +13,7 @@ from torch import Tensor
 from ._backends import BackendName, checked_name
 from ._core import arguments, batch, ops
 from ._core.arguments import Integers, Reals
-from ._core.samplers import SAMPLER_SETTINGS
+from ._requests.samplers import SAMPLER_SETTINGS
 
 __all__ = ["epsilon", "eta", "top_h", "top_n_sigma", "typical", "xtc"]
 

@@ -13,6 +13,7 @@ import transformers
 from rowseed import SamplingParams, derive_seed
 from rowseed._backends.reference import stream
 from rowseed._cli import main
+from rowseed._core import constants
 from rowseed._runs import model as model_module
 from rowseed._runs.samples import read_run
 from rowseed._runs.writing import RunFile
@@ -87,7 +88,9 @@ def test_a_run_has_derived_seeds_the_model_s_settings_and_true_leads(whole, mode
             seed=seed, temperature=0.9, top_k=30
         )
         logits = llama(torch.tensor([it["prompt_tokens"] + it["tokens"]])).logits[0, start - 1 : -1].detach()
-        noise = stream.noise(torch.tensor([[seed]]), start + torch.arange(12)[:, None], 0, 50257) * stream.NATS_PER_UNIT
+        noise = (
+            stream.noise(torch.tensor([[seed]]), start + torch.arange(12)[:, None], 0, 50257) * constants.NATS_PER_UNIT
+        )
         best = (logits / 0.9 + noise).where(logits >= logits.topk(30).values[:, -1:], -torch.inf).topk(2)
         assert best.indices[:, 0].tolist() == it["tokens"]
         assert it["leads"] == pytest.approx((-best.values.diff()[:, 0]).tolist(), abs=1e-3)

@@ -18,6 +18,7 @@ from rowseed._backends import known_rows
 from rowseed._backends.reference import stream
 from rowseed._cli import check as check_command
 from rowseed._cli import main
+from rowseed._core import constants
 from rowseed._core.batch import MAX_VOCAB
 from rowseed.bench.gpu import worker
 from rowseed.jax import _known_answers
@@ -131,7 +132,7 @@ def noise_of(seeds):
 def test_rows_whose_race_takes_every_turn():
     """Each block has one live token, whose logit all but cancels its noise. So each bound stays above each score."""
     seeds = torch.arange(ROWS)
-    logits = normal(ROWS, VOCAB) * 1e-3 - noise_of(seeds) / stream.UNITS_PER_NAT
+    logits = normal(ROWS, VOCAB) * 1e-3 - noise_of(seeds) / constants.UNITS_PER_NAT
     assert_same_draws(logits.masked_fill(torch.arange(VOCAB) % 32 != 5, -torch.inf), seeds, 0)
 
 

@@ -6,7 +6,7 @@ import random
 import torch
 
 from rowseed import History, SamplingParams
-from rowseed._core.samplers import ON_HISTORY, SWITCHES
+from rowseed._requests.samplers import ON_HISTORY, SWITCHES
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = [1, 2, 3, 31, 32, 33, 63, 64, 65, 100, 511, 512, 513, 1025, 2047, 2049, 4099, 9000, 20011, 50257, 70001]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rowseed._backends.known_rows import row_logits, row_settings
 from rowseed._requests.history import History
+from rowseed._requests.params import SamplingParams
 
 from .audit import audit_tokens
 from .filtering import count_kept
 from .logprobs import logprobs, logprobs_with_entropy
-from .params import SamplingParams
 from .sampling import sample
 from .sampling_batch import SamplingBatch
 

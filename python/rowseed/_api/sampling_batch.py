@@ -14,10 +14,10 @@ from rowseed._core.batch import FILTERED, MODES, Batch, Mode
 from rowseed._core.requests import Requests
 from rowseed._core.settings import DEFAULTS, SETTINGS
 from rowseed._requests.history import History
+from rowseed._requests.params import SamplingParams
 from rowseed._requests.slots import Slots
 
 from .filtering import whole_sets
-from .params import SamplingParams
 from .results import DraftResult, SampleResult
 from .storing import pickled_by_public_name
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rowseed import SamplingParams, _terminal, derive_seed
-from rowseed._core.samplers import ON_HISTORY, SWITCHES
+from rowseed._requests.samplers import ON_HISTORY, SWITCHES
 from rowseed._runs.lines import checked_text
 from rowseed._runs.prompts import Prompt, read_prompts
 from rowseed._runs.samples import Sample, differences

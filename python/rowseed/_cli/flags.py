@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rowseed import _terminal
-from rowseed._api import loaders
-from rowseed._api.params import FIELDS, SamplingParams
 from rowseed._core.settings import FILTER_ORDERS
+from rowseed._requests import loaders
+from rowseed._requests.params import FIELDS, SamplingParams
 
 if TYPE_CHECKING:
     from rowseed._runs.model import Model

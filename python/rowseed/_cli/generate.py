@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from rowseed import _terminal
-from rowseed._api.params import SamplingParams
+from rowseed._requests.params import SamplingParams
 from rowseed._runs import DTYPES
 from rowseed._runs.samples import Sample
 

@@ -4,8 +4,8 @@ import dataclasses
 import json
 from typing import Any
 
-from rowseed._api.params import SamplingParams
 from rowseed._api.storing import fields_of, load_json
+from rowseed._requests.params import SamplingParams
 
 _FORMAT = 1
 

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from rowseed._backends.reference.rows import pack_bits
-
 from . import values
 from .batch import ANY_SLOT, BLOCK, DEFAULT_MODE, MAX_VOCAB, MODES, Batch, Column, Mode
+from .bitmasks import pack_bits
 from .operator import tensor_of
 from .settings import DEFAULTS, SETTINGS, FilterOrder, Setting
 

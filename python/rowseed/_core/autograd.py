@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rowseed._backends.reference.stream import GREEDY_BELOW, NATS_PER_UNIT
-
 from . import ops
 from .batch import RAW, SCALE, TOTAL, Batch
+from .constants import GREEDY_BELOW, NATS_PER_UNIT
 from .operator import LIBRARY
 
 

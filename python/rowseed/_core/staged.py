@@ -14,7 +14,6 @@ from rowseed import _backends
 from rowseed._backends.protocol import Backend
 from rowseed._backends.reference.operations import accept_drafts
 from rowseed._backends.reference.rows import Entries, chunks, live_logits
-from rowseed._backends.reference.stream import GREEDY_BELOW
 
 from .batch import (
     BLOCK,
@@ -28,6 +27,7 @@ from .batch import (
     Outputs,
     Penalties,
 )
+from .constants import GREEDY_BELOW
 from .requests import (
     BAN_NGRAMS,
     CUT,

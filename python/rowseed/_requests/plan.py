@@ -18,8 +18,9 @@ from rowseed._core.requests import (
     TEMPERED,
     Need,
 )
-from rowseed._core.samplers import order_of
 from rowseed._core.settings import DEFAULTS, MIN_P_FIRST, SETTINGS
+
+from .samplers import order_of
 
 _CUTS = {"top_k": CUT_TOP_K, "top_p": CUT_TOP_P, "min_p": CUT_MIN_P}
 _EDITS = {"penalties": PENALISE, "dry": DRY, "no_repeat_ngram": BAN_NGRAMS}

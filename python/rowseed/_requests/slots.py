@@ -26,10 +26,10 @@ from rowseed._core.requests import (
     Need,
     Requests,
 )
-from rowseed._core.samplers import ON_HISTORY, SWITCHES
 
 from .history import NO_HISTORY, History
 from .plan import Plan, Work, plan_of
+from .samplers import ON_HISTORY, SWITCHES
 
 # Room for any id of the largest vocabularies in use, which have 2^18 tokens and a few hundred special ones.
 _LEAST_BREAKER_WORDS = (1 << 13) + 128

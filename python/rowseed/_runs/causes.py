@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rowseed import derive_seed
-from rowseed._core.samplers import ON_HISTORY, SWITCHES, order_of
 from rowseed._core.settings import FILTER_ORDERS
+from rowseed._requests.samplers import ON_HISTORY, SWITCHES, order_of
 
 from .evidence import ENOUGH, Tally, binomial_evidence
 from .passages import Guess, Passage, Redrawn

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from rowseed._core.samplers import order_of
+from rowseed._requests.samplers import order_of
 
 from .samples import Sample, common, differences
 

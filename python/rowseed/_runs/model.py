@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor
 
 import rowseed
-from rowseed._backends.reference.stream import GREEDY_BELOW
 from rowseed._core.batch import BLOCK
+from rowseed._core.constants import GREEDY_BELOW
 from rowseed.integrations.transformers._rollout import record
 from rowseed.integrations.transformers._step import Draw
 

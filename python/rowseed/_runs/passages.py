@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import rowseed
-from rowseed._backends.reference.stream import GREEDY_BELOW
 from rowseed._core.batch import BLOCK
-from rowseed._core.samplers import ON_HISTORY, is_on
+from rowseed._core.constants import GREEDY_BELOW
+from rowseed._requests.samplers import ON_HISTORY, is_on
 
 from .samples import Sample
 

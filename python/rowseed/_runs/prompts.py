@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from rowseed._api.params import SamplingParams
 from rowseed._api.storing import fields_of
+from rowseed._requests.params import SamplingParams
 
 from .lines import Id, checked_id, checked_text, objects
 

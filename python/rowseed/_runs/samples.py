@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rowseed._api.params import SamplingParams
 from rowseed._api.storing import fields_of
+from rowseed._requests.params import SamplingParams
 
 from .lines import Id, checked_id, objects
 

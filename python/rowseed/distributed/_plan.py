@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rowseed._backends.reference.stream import GREEDY_BELOW
 from rowseed._backends.shard_protocol import MAX_CANDIDATES, MAX_FIRST_TOKENS
 from rowseed._core import values
 from rowseed._core.batch import Batch, Column
+from rowseed._core.constants import GREEDY_BELOW
 from rowseed._core.settings import DEFAULTS, JOINT, SETTINGS
 
 from ._shard import VocabShard

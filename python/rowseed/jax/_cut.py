@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rowseed._backends.reference.stream import LIMIT
+from rowseed._core.constants import LIMIT
 from rowseed._core.settings import JOINT, MIN_P_FIRST
 
 from . import _select as select

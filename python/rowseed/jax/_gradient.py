@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rowseed._backends.reference.stream import GREEDY_BELOW, NATS_PER_UNIT
 from rowseed._core.batch import RAW
+from rowseed._core.constants import GREEDY_BELOW, NATS_PER_UNIT
 
 from . import _floats as floats
 from ._scan import keys_of, live_levels

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rowseed._backends.reference.stream import GREEDY_BELOW
 from rowseed._core.batch import BLOCK, MAX_VOCAB
+from rowseed._core.constants import GREEDY_BELOW
 from rowseed._core.settings import JOINT, TOP_K_FIRST
 
 from . import _floats as floats

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rowseed._backends.reference.stream import UNITS_PER_NAT
 from rowseed._core.batch import BLOCK, RAW
+from rowseed._core.constants import UNITS_PER_NAT
 
 from ._scan import DEAD, Key, Row
 from ._select import Weights

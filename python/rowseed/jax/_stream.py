@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rowseed._backends.reference.stream import (
+from rowseed._core.batch import BLOCK
+from rowseed._core.constants import (
     BLOCK_LANE,
     EXP,
     LIMIT,
@@ -20,7 +21,6 @@ from rowseed._backends.reference.stream import (
     TOKEN_LANE,
     UNITS_PER_NAT,
 )
-from rowseed._core.batch import BLOCK
 
 from . import _floats as floats
 from ._wide import Wide, high_product

@@ -6,11 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rowseed._core import constants
 from rowseed._core.batch import DYNAMIC_TEMPERATURE, EPSILON, ETA, RAW, SCALED, TOP_H, TOP_N_SIGMA, TYPICAL, XTC, Batch
+from rowseed._core.bitmasks import pack_bits
 from rowseed._core.values import FLOAT32_MAX
 
 from . import stream
-from .rows import Distribution, Rows, chunks, may_hold, numbers_of, pack_bits
+from .rows import Distribution, Rows, chunks, may_hold, numbers_of
 
 FIRST_TOKENS = 100  # all that top-h looks at
 SPAN = 1 << 20  # top-n-sigma's units from the largest logit to the lowest
@@ -29,7 +31,7 @@ def _narrowed(rows: Rows, kind: Tensor, value: Tensor, second: Tensor) -> tuple[
     # Within these limits, a value that is meant for another filter does no harm.
     share, threshold = value.clamp(0, 1), second.clamp(0, 1)
     live = Distribution(rows, SCALED)
-    gaps = stream.gap(rows.max_logit, rows.logits, rows.scale, stream.LIMIT)
+    gaps = stream.gap(rows.max_logit, rows.logits, rows.scale, constants.LIMIT)
     log_total = stream.log_total(live.total)
     filters: dict[int, Callable[[], Tensor]] = {
         TYPICAL: lambda: _typical(rows, live.total, stream.mean_gap(live.total, live.moment), share),
@@ -86,7 +88,7 @@ def _top_n_sigma(rows: Rows, n: Tensor) -> Tensor:
 
 
 def _xtc(rows: Rows, likely: Tensor, probability: Tensor) -> Tensor:
-    coin = stream.words(rows.seed, rows.offset, stream.COIN_LANE, 0)[0]
+    coin = stream.words(rows.seed, rows.offset, constants.COIN_LANE, 0)[0]
     return (coin >= (probability * 2.0**32).long()) | (rows.rank >= likely.sum(-1, keepdim=True) - 1)  # type: ignore[no-any-return]
 
 
@@ -95,6 +97,6 @@ def _dynamic_temperature(rows: Rows, reach: Tensor, exponent: Tensor) -> Tensor:
     entropy = stream.log_total(live.total) + stream.mean_gap(live.total, live.moment)
     most = stream.right((62 << 40) - stream.depth(rows.live.sum(-1, keepdim=True).clamp(min=1)), 16)
     bits = stream.right((stream.depth(entropy.clamp(min=1)) - stream.depth(most.clamp(min=1))).clamp(min=0), 16)
-    share = stream.weight((bits.float() * exponent).clamp(0, stream.MAX_GAP).long()).float() * 2.0**-40
+    share = stream.weight((bits.float() * exponent).clamp(0, constants.MAX_GAP).long()).float() * 2.0**-40
     low = (middle - reach).clamp(0, 2.0**24)
     return low + stream.unfused(((middle + reach).clamp(max=2.0**24) - low) * share)

@@ -5,13 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from rowseed._core import constants
 from rowseed._core.batch import CUT_ID, CUT_LOGIT, MAX_LOGIT, MEAN_GAP, NO_TOKEN, SCALE, Batch, Outputs
+from rowseed._core.bitmasks import pack_bits
 
 from . import stream
 from .narrowing import narrow as narrow
 from .penalties import apply_penalties as apply_penalties
 from .repeats import penalise_repeats as penalise_repeats
-from .rows import Distribution, Rows, chunks, live_logits, numbers_of, pack_bits
+from .rows import Distribution, Rows, chunks, live_logits, numbers_of
 
 
 def offers(operation: str) -> bool:
@@ -65,8 +67,8 @@ def _audit(rows: Rows, ids: Tensor) -> Outputs:
     both = torch.cat([rows.token, ids], -1).clamp(0, vocab - 1)
     logits, noise = rows.logits.gather(-1, both), torch.where(rows.greedy, 0, rows.noise.gather(-1, both))
     ahead, behind = stream.height(logits, rows.scale).split(1, -1)
-    lead = ahead - behind.maximum(ahead - stream.LIMIT) + noise[..., :1] - noise[..., 1:]
-    margins = torch.where(logits[..., 1:] > -math.inf, lead.clamp(min=0).float() * stream.NATS_PER_UNIT, math.inf)
+    lead = ahead - behind.maximum(ahead - constants.LIMIT) + noise[..., :1] - noise[..., 1:]
+    margins = torch.where(logits[..., 1:] > -math.inf, lead.clamp(min=0).float() * constants.NATS_PER_UNIT, math.inf)
     judged = rows.has_token & (ids >= 0) & (ids < vocab)
     margins = torch.where(ids < 0, 0, torch.where(judged, margins, math.nan))
     return Outputs(tokens=rows.token, margins=margins, is_kept=judged & rows.kept.gather(-1, both[..., 1:]))

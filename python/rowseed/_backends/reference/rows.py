@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rowseed._core.batch import BLOCK, FILTERED, NO_TOKEN, RAW, Batch, Column
+from rowseed._core import constants
+from rowseed._core.batch import FILTERED, NO_TOKEN, RAW, Batch, Column
+from rowseed._core.bitmasks import unpack_bits
 from rowseed._core.settings import DEFAULTS, JOINT, MIN_P_FIRST, SETTINGS
 from rowseed._core.values import FLOAT32_MAX
 
@@ -68,20 +70,6 @@ class Entries:
         return column.to(dtype)[self.own if by_row else self.entry]
 
 
-def unpack_bits(words: Tensor) -> Tensor:
-    bits = torch.arange(BLOCK, device=words.device)
-    return (torch.bitwise_right_shift(words.long().unsqueeze(-1), bits) & 1).bool().flatten(-2)
-
-
-def pack_bits(flags: Tensor) -> Tensor:
-    """By way of bytes, so that a large mask needs no int64 for each flag."""
-    eights = torch.nn.functional.pad(flags.to(torch.uint8), (0, -flags.shape[-1] % BLOCK)).unflatten(-1, (-1, 4, 8))
-    places = torch.arange(8, device=flags.device)
-    octets = torch.bitwise_left_shift(eights, places.to(torch.uint8)).sum(-1, dtype=torch.uint8)
-    unsigned = torch.bitwise_left_shift(octets.long(), places[:4] * 8).sum(-1)
-    return ((unsigned ^ (1 << 31)) - (1 << 31)).int()
-
-
 def live_logits(batch: Batch, chunk: Chunk) -> Tensor:
     """float32, with -inf for each dead token, and no +inf or -0."""
     logits = batch.logits[chunk].float()
@@ -113,7 +101,7 @@ class Rows:
         self.filter_order, temperature = self.settings["filter_order"], self.settings["temperature"]
 
         self.has_token = self.valid & self.live.any(-1, keepdim=True)
-        self.cold = temperature < stream.GREEDY_BELOW
+        self.cold = temperature < constants.GREEDY_BELOW
         self.scale = stream.scale(torch.where(self.cold, 1, temperature))
         self.max_logit = self.logits.amax(-1, keepdim=True).clamp(min=-FLOAT32_MAX)
 
@@ -132,7 +120,7 @@ class Rows:
 
     @cached_property
     def greedy(self) -> Tensor:
-        return self.cold | (stream.height(self.max_logit, self.scale).abs() == stream.LIMIT)
+        return self.cold | (stream.height(self.max_logit, self.scale).abs() == constants.LIMIT)
 
     @cached_property
     def least_weight(self) -> Tensor:
@@ -176,7 +164,7 @@ class Rows:
     @cached_property
     def token(self) -> Tensor:
         vocab = self.logits.shape[-1]
-        scores = torch.where(self.kept, stream.height(self.logits, self.scale) + self.noise, -stream.LIMIT)
+        scores = torch.where(self.kept, stream.height(self.logits, self.scale) + self.noise, -constants.LIMIT)
         winner = torch.where(scores == scores.amax(-1, keepdim=True), self.places, vocab).amin(-1, keepdim=True)
         return torch.where(self.has_token, winner, NO_TOKEN)
 
@@ -186,7 +174,7 @@ class Distribution:
 
     def __init__(self, rows: Rows, mode: int) -> None:
         self.rows = rows
-        self.scale = torch.full_like(rows.scale, stream.UNITS_PER_NAT) if mode == RAW else rows.scale
+        self.scale = torch.full_like(rows.scale, constants.UNITS_PER_NAT) if mode == RAW else rows.scale
         self.counted = rows.kept if mode == FILTERED else rows.live & rows.has_token
         self.total = (rows.weights(rows.logits, self.scale) * self.counted).sum(-1, keepdim=True).clamp(min=1)
 

@@ -20,6 +20,7 @@ from rowseed._backends.shard_protocol import (
     TOP_P,
     WANTED,
 )
+from rowseed._core import constants
 from rowseed._core.batch import FILTERED, MAX_VOCAB, RAW, Batch, Outputs
 from rowseed._core.settings import JOINT, MIN_P_FIRST
 
@@ -98,7 +99,7 @@ class Search:
             rows.has_token &= rows.greedy | ((rows.top_k >= 1) & (rows.top_k <= promise))
         state.zero_()
         fields[FIRST].copy_(torch.where(rows.has_token, keys[..., :1], KEEP_ALL))
-        scale = torch.full_like(rows.scale, stream.UNITS_PER_NAT) if mode == RAW else rows.scale
+        scale = torch.full_like(rows.scale, constants.UNITS_PER_NAT) if mode == RAW else rows.scale
         fields[SCALE].copy_(level_of(scale))  # a positive float's level is its bits
         fields[IN_TOTAL].fill_(KEEP_NONE)
         fields[LEVEL].fill_(KEEP_ALL >> 32)

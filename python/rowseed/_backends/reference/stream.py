@@ -10,16 +10,21 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from rowseed._core.constants import (
+    BLOCK_LANE,
+    EXP,
+    LIMIT,
+    LOG,
+    MAX_GAP,
+    NATS_PER_UNIT,
+    SEED_LANE,
+    SPOT_LANE,
+    TOKEN_LANE,
+    UNITS_PER_NAT,
+)
+
 Words: TypeAlias = Any  # an int or an int64 tensor
 
-TOKEN_LANE, BLOCK_LANE, SPOT_LANE, SEED_LANE, COIN_LANE = range(5)
-LOG = (1549082275, 774511063, 516805324, 387188613, 282895010, 403708834, 0, 0, 831767072)
-EXP = (1073741824, 744266012, 257869054, 59934847, 9654007, 2017903)
-UNITS_PER_NAT = 24204406.0
-NATS_PER_UNIT = float.fromhex("0x1.62e43p-25")
-GREEDY_BELOW = float.fromhex("0x1.4f8b58p-17")  # f32(1e-5)
-MAX_GAP = 48 << 24
-LIMIT = 1 << 62
 _LOW32 = 0xFFFFFFFF
 
 

@@ -5,8 +5,9 @@ import math
 import torch
 
 from rowseed._backends.reference import operations as reference
-from rowseed._backends.reference.rows import Distribution, pack_bits
+from rowseed._backends.reference.rows import Distribution
 from rowseed._core.batch import NO_TOKEN, Batch, Outputs
+from rowseed._core.bitmasks import pack_bits
 
 from .rows import Rows
 

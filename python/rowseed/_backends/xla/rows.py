@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rowseed._backends.reference import rows as reference
 from rowseed._backends.reference import stream
+from rowseed._core import constants
 from rowseed._core.batch import BLOCK, MAX_VOCAB, NO_TOKEN, Batch
 from rowseed._core.settings import JOINT, MIN_P_FIRST
 from rowseed._core.values import FLOAT32_MAX
@@ -103,8 +104,8 @@ class Rows(reference.Rows):
         vocab = len(self.places)
         blocks = -(-vocab // BLOCK)
         tokens, by_block = blocks * BLOCK, self.places[: -(-blocks // 4)]
-        calls = {stream.TOKEN_LANE: _range(tokens // 4, by_block.device), stream.BLOCK_LANE: by_block}
-        calls[stream.SPOT_LANE] = by_block
+        calls = {constants.TOKEN_LANE: _range(tokens // 4, by_block.device), constants.BLOCK_LANE: by_block}
+        calls[constants.SPOT_LANE] = by_block
         lanes = torch.cat([torch.full_like(numbers, lane) for lane, numbers in calls.items()])
         words = torch.stack(stream.words(self.seed, self.offset, lanes, torch.cat([*calls.values()])), -1).flatten(-2)
         exponentials = stream.depth((words[..., : tokens + blocks] | 1) * (1 << 30))
@@ -121,8 +122,8 @@ class Rows(reference.Rows):
         Scores count from the first token's height. No noise makes up for MAX_GAP below it, so they stop there.
         """
         heights = stream.height(self.logits, self.scale) - stream.height(self.max_logit, self.scale)
-        scores = heights.clamp(min=-stream.MAX_GAP) + self.noise
-        best = torch.where(self.kept, scores * MAX_VOCAB - self.places, -stream.LIMIT).amax(-1, keepdim=True)
+        scores = heights.clamp(min=-constants.MAX_GAP) + self.noise
+        best = torch.where(self.kept, scores * MAX_VOCAB - self.places, -constants.LIMIT).amax(-1, keepdim=True)
         return torch.where(self.has_token, -best & (MAX_VOCAB - 1), NO_TOKEN)
 
     def first_tokens(self, count: int) -> Tensor:

@@ -15,7 +15,7 @@ from vllm.v1.sample.logits_processor import LogitsProcessor, MoveDirectionality
 
 import rowseed
 from rowseed import SamplingBatch, SamplingParams
-from rowseed._backends.reference.stream import GREEDY_BELOW
+from rowseed._core.constants import GREEDY_BELOW
 from rowseed.integrations._hooks import around, filter_order, require_hooks
 
 from . import FILTER_ORDER, TESTED, end_token

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor
 
 from rowseed import SamplingParams
-from rowseed._api.params import FIELDS
+from rowseed._requests.params import FIELDS
 
 from ._processor import one_for_each_row
 from ._settings import IN_PARAMS, WARPERS, Settings

@@ -10,7 +10,7 @@ from transformers import LogitsProcessor
 
 import rowseed
 from rowseed import SamplingBatch, SamplingParams
-from rowseed._core.samplers import ON_HISTORY, is_on
+from rowseed._requests.samplers import ON_HISTORY, is_on
 
 from ._forcing import forcing
 from ._run import Run, current_run

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import rowseed
 from rowseed import SamplingParams
-from rowseed._backends.reference.stream import GREEDY_BELOW
+from rowseed._core.constants import GREEDY_BELOW
 
 from ._forcing import LazyForcing
 from ._processor import RowseedLogitsProcessor

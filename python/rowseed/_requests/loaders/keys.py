@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rowseed._core.samplers import SAMPLER_SETTINGS, STATEFUL
+from rowseed._api.storing import load_json
 from rowseed._core.settings import PENALTIES, SETTINGS
-
-from .storing import load_json
+from rowseed._requests.samplers import SAMPLER_SETTINGS, STATEFUL
 
 _FIELDS = {**SETTINGS, **{f"{name}_penalty": it for name, it in PENALTIES.items()}, **SAMPLER_SETTINGS}
 HONOURED = {*_FIELDS, "logit_bias", "samplers", "dry_breakers"} - {"offset"}

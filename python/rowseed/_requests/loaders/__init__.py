@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rowseed._core.samplers import SWITCHES, checked_order
+from rowseed._api.storing import load_json
+from rowseed._requests.samplers import SWITCHES, checked_order
 
-from .foreign_keys import as_mapping, flattened, honoured
-from .storing import load_json
+from .keys import as_mapping, flattened, honoured
 
 LLAMA_CPP_ORDER = "penalties", "dry", "top_n_sigma", "top_k", "typical", "top_p", "min_p", "xtc", "temperature"
 _LLAMA_CPP = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "penalty_last_n": 64}

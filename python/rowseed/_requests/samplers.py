@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from . import values
-from .batch import MAX_ALLOWED_LENGTH, MAX_VOCAB
-from .requests import MAX_END_TOKENS
-from .settings import Setting, real_setting
-from .values import FLOAT32_MAX
+from rowseed._core import values
+from rowseed._core.batch import MAX_ALLOWED_LENGTH, MAX_VOCAB
+from rowseed._core.requests import MAX_END_TOKENS
+from rowseed._core.settings import Setting, real_setting
+from rowseed._core.values import FLOAT32_MAX
 
 _LONGEST_WINDOW = (1 << 63) - 1
 

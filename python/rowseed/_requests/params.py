@@ -8,14 +8,14 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rowseed._core import samplers as chain
+from rowseed._api.seeds import derive_seed
+from rowseed._api.storing import load_json, pickled_by_public_name
 from rowseed._core import values
 from rowseed._core.batch import MAX_VOCAB, STREAM
 from rowseed._core.settings import PENALTIES, SETTINGS, FilterOrder
 
 from . import loaders
-from .seeds import derive_seed
-from .storing import load_json, pickled_by_public_name
+from . import samplers as chain
 
 # The settings that a request keeps, by the names of its fields. The first are those of the fused calls.
 FUSED_FIELDS = {name: setting for name, setting in SETTINGS.items() if name != "offset"}
