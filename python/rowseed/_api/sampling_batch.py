@@ -209,6 +209,39 @@ class SamplingBatch:
         batch = batch._replace(drafts=draft_tokens)
         return DraftResult(*ops.step(batch, "tokens accepted", 0, checked_name(backend), *requests))
 
+    def processed_logits(
+        self,
+        logits: Tensor,
+        offset: Integers,
+        index: Tensor | None = None,
+        *,
+        history: History | None = None,
+        allowed: Tensor | None = None,
+        backend: BackendName = "auto",
+    ) -> Tensor:
+        """The logits that `sample` draws from, as float32 [B, V], for a host that reports them.
+
+        They come after the bias and the penalties, over the temperature of the draw, with -inf outside the kept set.
+        A greedy row has its bias, its penalties and `allowed`, but is neither scaled nor filtered. A row with no token
+        is all -inf.
+
+        Args:
+            logits: [B, V] in float32, bfloat16 or float16, with any strides.
+            offset: the number of tokens before the one being drawn, by row.
+            index: integer [B]: each row's slot. Without it, row b uses slot b.
+            history: the tokens so far, if a slot needs them.
+            allowed: a grammar's mask, as in `sample`.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
+
+        Example:
+            >>> params = rowseed.SamplingParams(temperature=0.5, top_k=2, logit_bias={0: 3})
+            >>> rowseed.SamplingBatch([params], "cpu").processed_logits(torch.tensor([[1.0, 2, 3]]), offset=0)
+            tensor([[8., -inf, 6.]])
+        """
+        logits = arguments.detached(arguments.logits_tensor(logits))
+        batch, requests = self._call(logits, offset, index, history, allowed)
+        return ops.processed_logits(batch, checked_name(backend), *requests)[0]
+
     def step(
         self,
         logits: Tensor,

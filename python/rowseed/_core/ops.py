@@ -147,6 +147,18 @@ def _narrow(batch: Batch, stages: Tensor, backend: str) -> list[Tensor]:
     return results
 
 
+def _allocate_processed(batch: Batch, *unused: Any) -> list[Tensor]:
+    return [batch.logits.new_empty(batch.logits.shape[::2], dtype=torch.float32)]
+
+
+def _processed_logits(batch: Batch, backend: str, *requests: Any) -> list[Tensor]:
+    results = _allocate_processed(batch)
+    if batch.logits.numel():
+        staged.processed_logits(batch, Requests(*requests), results[0], backend)
+    return results
+
+
+processed_logits = Operator("processed_logits", Batch, SETTINGS, _processed_logits, _allocate_processed)
 narrow = Operator("narrow", Batch, SETTINGS, _narrow, _allocate_narrowed)
 run = Operator("run", Batch, SETTINGS, _run, allocate)
 step = Operator("step", Batch, SETTINGS, _step, allocate)

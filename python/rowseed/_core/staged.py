@@ -48,6 +48,7 @@ from .requests import (
     Requests,
 )
 from .settings import DEFAULTS, PENALTIES, SETTINGS
+from .values import FLOAT32_MAX
 
 
 class Prepared(NamedTuple):
@@ -90,6 +91,19 @@ def prepare(batch: Batch, requests: Requests, backend: str) -> Prepared:
             if places >> place & 1:
                 call(torch.where(tempered, stages - TEMPERED, stages), temperature)
     return Prepared(given, rows.batch)
+
+
+def processed_logits(batch: Batch, requests: Requests, out: Tensor, backend: str) -> None:
+    """Fills float32 [B, V]. A greedy row goes through no filter, since its kept set is one token."""
+    given, drawn_from = prepare(batch, requests, backend)
+    greedy = torch.as_tensor(drawn_from.settings["temperature"]) < GREEDY_BELOW
+    settings = {name: torch.where(greedy, DEFAULTS[name], value) for name, value in drawn_from.settings.items()}
+    if (allowed := drawn_from.allowed) is not None:
+        allowed = torch.where(greedy[:, None, None], -1 if given.allowed is None else given.allowed, allowed)
+    unscaled = drawn_from._replace(logits=drawn_from.logits.float(), settings={**settings}, allowed=allowed)
+    _run(unscaled, Outputs(filtered=out), backend)
+    dead = out == -torch.inf  # a kept token must not look dead because its quotient overflows
+    out.div_(settings["temperature"][:, None]).clamp_(-FLOAT32_MAX, FLOAT32_MAX).masked_fill_(dead, -torch.inf)
 
 
 def _run(batch: Batch, outputs: Outputs, backend: str) -> None:
