@@ -143,5 +143,6 @@ struct Cut {
 constexpr Cut kNoTokens{kInfinity, 0};
 
 inline Cut shorter(Cut a, Cut b) { return a.keeps(b.logit, b.last_id) ? b : a; }
+inline Cut longer(Cut a, Cut b) { return a.keeps(b.logit, b.last_id) ? a : b; }
 
 } // namespace rowseed::cpu

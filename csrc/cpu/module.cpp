@@ -1,9 +1,8 @@
 // The extension that _backends/cpu calls. It is built once for each instruction set.
 #include "../binding.h"
 #include "gradient.h"
-#include "narrow.h"
-#include "repeats.h"
 #include "shard.h"
+#include "step.h"
 
 using namespace rowseed;
 using namespace rowseed::cpu;
@@ -25,6 +24,7 @@ NB_MODULE(ROWSEED_MODULE, module) {
   module.def("swap_scan_pattern", [] { prefetches_itself = !prefetches_itself; });
   binding::def(module, "use_openmp", use_openmp);
   binding::def(module, "run", run);
+  binding::def(module, "step", step);
   binding::def(module, "gradient", gradient);
   binding::def(module, "apply_penalties", apply_penalties);
   binding::def(module, "narrow", narrow);

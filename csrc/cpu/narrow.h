@@ -1,40 +1,27 @@
-// Narrow: the filters that stay out of the fused draw, as "More filters" in docs/stream.md defines them.
-//
-// Each keeps a band of the order: a prefix, less a shorter one. Its ends follow from integer sums over the row, so
-// they do not depend on the order in which the row is read. The result is a mask, for the next stage's `allowed`.
+// Narrow: the passes over a row that the filters of stream/narrowings.h ask for.
 #pragma once
 
+#include "../stream/narrowings.h"
 #include "run.h"
 
 namespace rowseed::cpu {
 
-// In the order of _core/batch.py.
-enum Narrowing : int { kKeep, kTypical, kEpsilon, kEta, kTopH, kTopNSigma, kXtc, kDynamicTemperature };
+inline Cut cut_at(Key key) { return key > key_of(kLargest, 0) ? kNoTokens : Cut::through(key); }
 
-constexpr uint32_t kSpan = 1 << 20; // top-n-sigma's units from the largest logit to the lowest
+// The prefix that a band leaves out.
+inline Cut dropped_by(KeptBand band) { return band.high == kNoKeys ? kNoTokens : cut_at(band.high + 1); }
 
-struct Kept {
-  Cut cut, dropped = kNoTokens;
-};
-
-inline Cut within_gap(const Softmax &softmax, int64_t most) {
-  return most < 0 ? kNoTokens
-                  : Cut::through(softmax.cut_where([&](float logit) { return softmax.whole_gap(logit) <= most; }));
-}
-
-// -log2(probability) in a gap's units, leaning so that a token of just that probability is within it.
-inline int64_t surprisal_of(float probability) {
-  return int64_t(depth(std::max<uint64_t>(uint64_t(probability * 0x1p62f), 1)) >> 16) + 32;
-}
-
-// These two are for sum_within.
+// These three are for sum_within.
 struct Lowest {
   const Softmax softmax;
   Floats lanes = every<Floats>(kLargest);
 
   ROWSEED_INLINE void add(const Logits &logits) {
+    const Floats largest = every<Floats>(kLargest);
+    Floats least = largest;
     for (const Floats &part : logits.part)
-      lanes = lesser(part > -kInfinity ? part : every<Floats>(kLargest), lanes);
+      least = lesser(part > -kInfinity ? part : largest, least);
+    lanes = lesser(least, lanes);
   }
 
   float total() const {
@@ -45,16 +32,34 @@ struct Lowest {
   }
 };
 
-struct Variance {
+struct LiveCount {
   const Softmax softmax;
-  Longs sums{}, squares{};
-  uint64_t count = 0;
+  Ints lanes{};
 
   ROWSEED_INLINE void add(const Logits &logits) {
-    count += __builtin_popcount(at_least(logits, -kLargest));
+    for (const Floats &part : logits.part)
+      lanes -= part > -kInfinity;
+  }
+
+  uint64_t total() const {
+    uint64_t count = 0;
+    for (int i = 0; i < kLanes; ++i)
+      count += lanes[i];
+    return count;
+  }
+};
+
+struct GapSum {
+  const Softmax softmax;
+  LiveCount count{softmax};
+  Longs sums{}, squares{};
+
+  ROWSEED_INLINE void add(const Logits &logits) {
+    count.add(logits);
     Uints block{};
     for (const Floats &part : logits.part) {
-      const Uints gaps = part > -kInfinity ? lesser(softmax.gap<Uints>(part), every<Uints>(kSpan)) : Uints{};
+      const Floats gap = lesser((softmax.max_logit - part) * softmax.scale, every<Floats>(float(kSigmaSpan)));
+      const Uints gaps = Lanes<Uints>::truncate(gap) & Uints(part > -kInfinity);
       const Longs odd = Longs(gaps) >> 32;
       block += gaps;
       squares += multiply_words(Longs(gaps), Longs(gaps)) + multiply_words(odd, odd);
@@ -62,136 +67,142 @@ struct Variance {
     sums += (Longs(block) & 0xFFFFFFFF) + (Longs(block) >> 32);
   }
 
-  uint64_t total() const {
-    uint64_t sum = 0, square = 0;
+  GapSums total() const {
+    GapSums all{count.total(), 0, 0};
     for (int i = 0; i < kLanes / 2; ++i)
-      sum += sums[i], square += squares[i];
-    const uint64_t mean = sum / count;
-    return (square - mean * (2 * sum - count * mean)) / count;
+      all.sum += sums[i], all.squares += squares[i];
+    return all;
   }
 };
 
-inline Kept top_n_sigma(Row &row, float n) {
-  const float span = std::clamp(row.max_logit - sum_within<Lowest>(row, {}, {}), 0x1p-100f, kLargest);
-  const Softmax ruler{row.max_logit, kSpan / span};
-  const float limit = std::min(n * n, 0x1p41f) * float(sum_within<Variance>(row, ruler, {}));
-  return {limit >= 0x1p40f ? Cut{} : within_gap(ruler, int64_t(std::sqrt(double(int64_t(limit)))))};
-}
+// The `Row` of stream/narrowings.h, for an open row that has a token.
+class Passes {
+public:
+  explicit Passes(Sampler &sampler) : sampler_(sampler), row_(sampler.row) {}
 
-// The least distance from the mean gap within which the tokens weigh `budget`: a radix select, as in select.h. The
-// first digit takes the distances in shells of 4 bits, since the budget is usually met before the long tail.
-inline uint32_t typical_distance(Row &row, const Softmax &softmax, uint32_t mean, uint64_t budget) {
-  constexpr uint32_t kBins = 1 << kDigitBits;
-  uint32_t low = 0;
-  for (int shift = 26 - kDigitBits;;) {
-    uint64_t sums[kBins] = {};
-    const Uints widest = every<Uints>((kBins << shift) - 1);
-    row.visit_blocks(within_gap(softmax, int64_t(mean) + low + widest[0]), [&](int block) ROWSEED_LAMBDA {
-      const Logits logits = row.load(block);
-      const auto rises = by_part([&](int p) ROWSEED_LAMBDA {
-        const Uints gaps = softmax.gap<Uints>(logits.part[p]);
-        return greater(gaps, every<Uints>(mean)) - lesser(gaps, every<Uints>(mean)) - low;
-      });
-      if (const uint32_t bits = bits_by_part([&](int p) ROWSEED_LAMBDA { return at_least(widest, rises.part[p]); })) {
-        const auto bins = by_part([&](int p) ROWSEED_LAMBDA { return rises.part[p] >> shift; });
-        const BlockWeights weights(softmax, logits);
-        for_many_bits(bits, [&](int i) ROWSEED_LAMBDA { sums[bins[i]] += weights[i]; });
+  float max_logit() const { return row_.max_logit; }
+  Key first_token() { return cpu::first_token(row_); }
+  float lowest_logit() { return sum_within<Lowest>(row_, {}, {}); }
+  uint64_t count() { return sum_within<LiveCount>(row_, {}, {}); }
+  Sums sums(const Softmax &softmax) { return sums_within<true>(row_, softmax, {}); }
+  GapSums gap_sums(const Softmax &ruler) { return sum_within<GapSum>(row_, ruler, {}); }
+
+  Key last_token(Key key) {
+    const Cut cut = cut_at(key);
+    const int64_t count = count_within(row_, cut);
+    if (count == 0)
+      return kNoKeys;
+    const float lowest = sum_within<Lowest>(row_, {}, cut);
+    return nth_tie(row_, lowest, count - count_within(row_, {lowest, -1}));
+  }
+
+  static Key within_gap(const Softmax &softmax, int64_t most) {
+    return most < 0 ? kNoKeys : softmax.cut_where([&](float logit) { return softmax.whole_gap(logit) <= most; });
+  }
+
+  // log_total never falls as the total rises. So if no token lies between the cuts of its two bounds, either will do.
+  Key within_surprisal(const Softmax &softmax, int64_t most) {
+    const auto cut_for = [&](uint64_t total) { return within_gap(softmax, most - log_total_of(total)); };
+    const Bounds total = estimate_within(row_, softmax, {});
+    const Key loose = cut_for(total.low), tight = cut_for(total.high);
+    if (count_within(row_, cut_at(loose)) == count_within(row_, cut_at(tight))) {
+      row_.routes |= kEdgeByEstimate;
+      return tight;
+    }
+    row_.routes |= kEdgeByTotal;
+    return cut_for(sums_within(row_, softmax, {}).weight);
+  }
+
+  Key top_h(const Softmax &softmax, float share) {
+    std::vector<Key> &keys = sampler_.candidates;
+    find_candidates(row_, kTopHTokens, keys);
+    Sums sums{};
+    for (const Key key : keys)
+      sums.weight += softmax.weight(logit_of(key));
+    uint64_t running[kTopHTokens], sum = 0;
+    for (size_t place = 0; place < keys.size(); ++place)
+      running[place] = sum += top_h_term(softmax.gap(logit_of(keys[place])), sums.log_total());
+    return keys[std::upper_bound(running + 1, running + keys.size(), top_h_limit(sum, share)) - running - 1];
+  }
+
+  // A radix select, as in select.h. The first digit takes the distances in shells of 8 bits, since the budget is
+  // usually met before the long tail. A shell's tokens are few but lie in most blocks, so they are packed first.
+  uint32_t typical_distance(const Softmax &softmax, uint32_t mean, uint64_t budget) {
+    constexpr uint32_t kBins = 1 << kDigitBits;
+    constexpr int kShellShift = 27 - kDigitBits;
+    const std::vector<float> &packed = sampler_.packed;
+    uint32_t low = 0;
+    size_t count = 0;
+    for (int shift = kShellShift;;) {
+      uint64_t sums[kBins] = {};
+      const Uints widest = every<Uints>((kBins << shift) - 1);
+      if (shift == kShellShift)
+        count = pack(cut_at(within_gap(softmax, int64_t(mean) + low + widest[0])));
+      for (size_t first = 0; first < count; first += kBlock) {
+        row_.read_ahead(2);
+        const Logits logits = load_block(reinterpret_cast<const char *>(&packed[first]), kFloat32);
+        const auto rises = by_part([&](int p) ROWSEED_LAMBDA {
+          const Uints gaps = softmax.gap<Uints>(logits.part[p]);
+          return greater(gaps, every<Uints>(mean)) - lesser(gaps, every<Uints>(mean)) - low;
+        });
+        if (const uint32_t bits = bits_by_part([&](int p) ROWSEED_LAMBDA { return at_least(widest, rises.part[p]); })) {
+          const auto bins = by_part([&](int p) ROWSEED_LAMBDA { return rises.part[p] >> shift; });
+          const BlockWeights weights(softmax, logits);
+          for_many_bits(bits, [&](int i) ROWSEED_LAMBDA { sums[bins[i]] += weights[i]; });
+        }
+      }
+      uint32_t bin = 0;
+      for (; bin < kBins && sums[bin] < budget; ++bin)
+        budget -= sums[bin];
+      low += bin << shift;
+      if (bin < kBins && shift == 0)
+        return low;
+      if (bin < kBins)
+        shift = std::max(shift - kDigitBits, 0);
+    }
+  }
+
+private:
+  // Puts the logits that reach the cut's side by side, with -inf up to a whole block, and returns their number.
+  size_t pack(Cut cut) {
+    std::vector<float> &packed = sampler_.packed;
+    size_t count = 0;
+    row_.visit_blocks(cut, [&](int block) ROWSEED_LAMBDA {
+      if (packed.size() < count + 2 * kBlock)
+        packed.resize(2 * count + 2 * kBlock);
+      for (const Floats &part : row_.load(block).part) {
+        const uint32_t bits = at_least(part, every<Floats>(cut.logit));
+        const Floats front = to_front(bits, part);
+        memcpy(&packed[count], &front, sizeof front);
+        count += __builtin_popcount(bits);
       }
       return true;
     });
-    uint32_t bin = 0;
-    for (; bin < kBins && sums[bin] < budget; ++bin)
-      budget -= sums[bin];
-    low += bin << shift;
-    if (bin < kBins && shift == 0)
-      return low;
-    if (bin < kBins)
-      shift = std::max(shift - kDigitBits, 0);
+    std::fill_n(&packed[count], kBlock, -kInfinity);
+    return count;
   }
-}
 
-inline Kept typical(Row &row, const Softmax &softmax, float mass) {
-  const Sums sums = sums_within<true>(row, softmax, {});
-  Settings as_top_p{};
-  as_top_p.top_p = mass;
-  const int64_t mean = sums.mean_gap();
-  const int64_t distance = typical_distance(row, softmax, uint32_t(mean), top_p_budget(as_top_p, sums.weight));
-  return {within_gap(softmax, mean + distance), within_gap(softmax, mean - distance - 1)};
-}
+  Sampler &sampler_;
+  Row &row_;
+};
 
-inline Kept top_h(Sampler &sampler, const Softmax &softmax, float share) {
-  constexpr int kFirstTokens = 100;
-  std::vector<Key> &keys = sampler.candidates;
-  find_candidates(sampler.row, kFirstTokens, keys);
-  Sums sums{};
-  for (const Key key : keys)
-    sums.weight += softmax.weight(logit_of(key));
-  uint64_t running[kFirstTokens], sum = 0;
-  for (size_t place = 0; place < keys.size(); ++place) {
-    const uint32_t gap = softmax.gap(logit_of(keys[place]));
-    running[place] = sum += moment(gap) + ((weight(gap) >> 8) * sums.log_total() >> 16);
-  }
-  const uint64_t limit = share >= 1 ? sum : uint64_t(float(sum) * share);
-  return {Cut::through(keys[std::upper_bound(running + 1, running + keys.size(), limit) - running - 1])};
-}
-
-inline Kept xtc(Row &row, const Settings &settings, const Softmax &softmax, float probability, float threshold) {
-  if (word(settings.seed, settings.offset, kCoinLane, 0) >= uint64_t(probability * 0x1p32f))
-    return {};
-  const Cut likely = within_gap(softmax, surprisal_of(threshold) - sums_within(row, softmax, {}).log_total());
-  const int64_t count = count_within(row, likely);
-  if (count < 2)
-    return {};
-  const float lowest = sum_within<Lowest>(row, softmax, likely);
-  return {{}, Cut::before(nth_tie(row, lowest, count - count_within(row, {lowest, -1})))};
-}
-
-inline float dynamic_temperature(Row &row, int64_t live, float middle, float range, float exponent) {
-  const int64_t entropy = sums_within<true>(row, {row.max_logit, kUnitsPerNat}, {}).entropy();
-  const int64_t most = int64_t(((uint64_t(62) << 40) - depth(live)) >> 16);
-  const auto depth_of = [](int64_t units) { return int64_t(depth(std::max<int64_t>(units, 1))); };
-  const float bits = float(std::max<int64_t>(depth_of(entropy) - depth_of(most), 0) >> 16);
-  const float share = float(weight(uint32_t(std::min(bits * exponent, float(kMaxGap))))) * 0x1p-40f;
-  const float low = std::clamp(middle - range, 0.0f, 0x1p24f), high = std::min(middle + range, 0x1p24f);
-  return low + (high - low) * share;
-}
-
-// Of an open row that has a token.
-inline Kept narrowed(Sampler &sampler, Narrowing kind, float value, float second) {
-  Row &row = sampler.row;
-  const Softmax softmax{row.max_logit, scale_of(sampler.settings)};
-  if (kind != kDynamicTemperature && is_greedy(sampler.settings, row.max_logit))
-    return {Cut::through(first_token(row))};
-  switch (kind) {
-  case kTypical: return typical(row, softmax, value);
-  case kTopH: return top_h(sampler, softmax, value);
-  case kTopNSigma: return top_n_sigma(row, value);
-  case kXtc: return xtc(row, sampler.settings, softmax, value, second);
-  case kEpsilon:
-  case kEta: {
-    const Sums sums = (kind == kEta ? sums_within<true> : sums_within<false>)(row, softmax, {});
-    const int64_t by_entropy = kind == kEta ? (surprisal_of(value) >> 1) + sums.mean_gap() : 0;
-    return {within_gap(softmax, std::max(surprisal_of(value) - sums.log_total(), by_entropy))};
-  }
-  default: return {};
-  }
-}
-
+// One filter on its own, as a mask.
 inline uint32_t narrow(int threads, const Batch &batch, const Array &stages, const Array &mask,
                        const Array &temperatures) {
   return for_each_row(threads, batch, batch.positions, [&](Sampler &sampler, int64_t b, int64_t t) {
     const int64_t number = batch.number(b, t);
     const float kind = stages.real(b, 0), value = stages.real(b, 1), second = stages.real(b, 2);
-    const bool has_token = kind >= 0 && sampler.open(b, t);
-    const Kept kept = has_token ? narrowed(sampler, Narrowing(kind), value, second) : Kept{kNoTokens};
-    int64_t count = 0;
-    write_band(sampler.row, kept.cut, kept.dropped, [&](int block, uint32_t bits) {
-      mask.store(bits, number, block);
-      count += __builtin_popcount(bits);
-    });
-    const bool dynamic = has_token && Narrowing(kind) == kDynamicTemperature; // which keeps every live token
-    const float middle = sampler.settings.temperature;
-    temperatures.store(dynamic ? dynamic_temperature(sampler.row, count, middle, value, second) : 0.0f, number);
+    KeptBand band{kNoKeys};
+    float temperature = 0;
+    if (Passes passes(sampler); kind >= 0 && sampler.open(b, t)) {
+      if (Stage(kind) == kDynamicTemperature)
+        band = {}, temperature = dynamic_temperature(passes, sampler.settings.temperature, value, second);
+      else
+        band = narrowed(passes, sampler.settings, {Stage(kind), value, second});
+    }
+    write_band(sampler.row, cut_at(band.low), dropped_by(band),
+               [&](int block, uint32_t bits) { mask.store(bits, number, block); });
+    temperatures.store(temperature, number);
   });
 }
 

@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "../batch.h"
+#include "../stream/edits.h"
+#include "routes.h"
 #include "scan.h"
 #include "threads.h"
 
@@ -86,11 +88,8 @@ inline bool penalise(const Penalties &call, int64_t b, int64_t entry, Tally &tal
   };
   count(call.prompt_tokens, prompt_length, 0);
   count(call.output_tokens, call.output_tokens.size[1], 1);
-  for (const auto &[id, times] : tally.entries) {
-    float logit = call.logits.real(b, id);
-    logit = logit > 0 ? logit / repetition : logit * repetition;
-    call.logits.store(times ? logit - frequency * float(times) - presence : logit, b, id);
-  }
+  for (const auto &[id, times] : tally.entries)
+    call.logits.store(penalised(call.logits.real(b, id), repetition, frequency, presence, times), b, id);
   return true;
 }
 

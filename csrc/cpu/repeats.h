@@ -8,15 +8,6 @@
 
 namespace rowseed::cpu {
 
-constexpr int kExponentBits = 10;
-
-inline float repeat_penalty(float multiplier, float base, int64_t exponent) {
-  float power = 1;
-  for (; exponent; exponent >>= 1, base *= base)
-    power *= exponent & 1 ? base : 1;
-  return std::min(multiplier * power, std::max(multiplier, 0x1p126f));
-}
-
 // lengths[k] is how far `recent` agrees with itself from k on, for k from 1 to its size.
 inline void match_lengths(const std::vector<int64_t> &recent, std::vector<int64_t> &lengths) {
   const int64_t count = recent.size();
@@ -31,6 +22,19 @@ inline void match_lengths(const std::vector<int64_t> &recent, std::vector<int64_
   }
 }
 
+// Calls visit(id, exponent) for each place whose token would continue a repeat. `recent` is the window, newest first.
+template <class Breaks, class Visit>
+void find_repeats(const std::vector<int64_t> &recent, std::vector<int64_t> &lengths, int64_t allowed, int64_t vocab,
+                  Breaks breaks, Visit visit) {
+  const int64_t unbroken = std::find_if(recent.begin(), recent.end(), breaks) - recent.begin();
+  const int64_t limit = std::min(unbroken, allowed + kMaxExponent);
+  match_lengths(recent, lengths);
+  for (size_t k = 1; k <= recent.size(); ++k)
+    if (const int64_t id = recent[k - 1], length = std::min(lengths[k], limit);
+        length >= allowed && id < vocab && !breaks(id))
+      visit(id, length - allowed);
+}
+
 // _backends/protocol.py describes the arguments.
 inline uint32_t penalise_repeats(int threads, const Array &logits, const Array &history, const Array &values,
                                  const Array &breakers, const Array &entries) {
@@ -39,27 +43,22 @@ inline uint32_t penalise_repeats(int threads, const Array &logits, const Array &
     std::vector<int64_t> recent, lengths;
     Tally longest;
     queue.drain([&](int64_t b) {
-      const float multiplier = values.real(b, 0), base = values.real(b, 1);
-      const int64_t allowed = int64_t(values.real(b, 2)), window = int64_t(values.real(b, 3));
-      if (!(multiplier > 0))
+      const Repeats repeats{values.real(b, 0), values.real(b, 1), int64_t(values.real(b, 2)),
+                            int64_t(values.real(b, 3)), breakers.size[1]};
+      if (!repeats.is_on())
         return;
       const auto breaks = [&, entry = entries.integer(b)](int64_t id) {
-        return id / kBlock < breakers.size[1] && breakers.integer(entry, id / kBlock) >> id % kBlock & 1;
+        return id / kBlock < repeats.breaker_words && breakers.integer(entry, id / kBlock) >> id % kBlock & 1;
       };
       recent.clear();
-      for (int64_t j = history.size[1]; j-- > 0 && int64_t(recent.size()) != window;)
+      for (int64_t j = history.size[1]; j-- > 0 && int64_t(recent.size()) != repeats.window;)
         if (const int64_t id = history.integer(b, j); id >= 0)
           recent.push_back(id);
-      const int64_t unbroken = std::find_if(recent.begin(), recent.end(), breaks) - recent.begin();
-      const int64_t limit = std::min(unbroken, allowed + (1 << kExponentBits) - 1);
-      match_lengths(recent, lengths);
       longest.reset(std::min<int64_t>(recent.size(), logits.size[1]));
-      for (size_t k = 1; k <= recent.size(); ++k)
-        if (const int64_t id = recent[k - 1], length = std::min(lengths[k], limit);
-            length >= allowed && id < logits.size[1] && !breaks(id))
-          longest[id] = std::max(longest[id], length);
-      for (const auto &[id, length] : longest.entries)
-        logits.store(logits.real(b, id) - repeat_penalty(multiplier, base, length - allowed), b, id);
+      find_repeats(recent, lengths, repeats.allowed_length, logits.size[1], breaks,
+                   [&](int64_t id, int64_t exponent) { longest[id] = std::max(longest[id], exponent); });
+      for (const auto &[id, exponent] : longest.entries)
+        logits.store(logits.real(b, id) - repeats.penalty(uint32_t(exponent)), b, id);
     });
     return 0u;
   });

@@ -21,6 +21,13 @@ enum Route : uint32_t {
   kRaceAgain = 1 << 12,
   kOutOfTries = 1 << 13,
   kWeighByTable = 1 << 14,
+  kEdited = 1 << 15,
+  kNarrowed = 1 << 16,
+  kEdgeByEstimate = 1 << 17,
+  kEdgeByTotal = 1 << 18,
+  kFloorByMaxima = 1 << 19,
+  kFloorByEstimate = 1 << 20,
+  kFloorUnsure = 1 << 21,
 };
 
 } // namespace rowseed::cpu

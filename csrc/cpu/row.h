@@ -2,13 +2,17 @@
 //
 // No token comes earlier in the order than its block's maximum would at the block's first id. So the maxima, a 32nd of
 // the row, say which blocks can hold a token of a prefix, and the later stages read only those again.
+//
+// In a whole step, a block is loaded through the row's view: with the edits so far, and dead outside the band that the
+// filters so far have left. Whoever changes the view repairs the maxima.
 #pragma once
 
 #include <memory>
+#include <tuple>
 #include <vector>
 
 #include "../batch.h"
-#include "block.h"
+#include "edited.h"
 
 namespace rowseed::cpu {
 
@@ -44,7 +48,14 @@ public:
   float max_logit = -kInfinity;
   uint32_t routes = 0;
 
+  struct View {
+    bool edited = false, narrowed = false;
+    Cut kept, dropped = kNoTokens;
+  } view;
+  EditedLogits edited;
+
   void open(int64_t request, int64_t position) {
+    view = {};
     request_ = request;
     position_ = position;
     data_ = batch_.logits.address(request, position);
@@ -55,6 +66,14 @@ public:
     ahead_bytes_ = more ? columns * bytes_of(dtype) : 0;
   }
 
+  // Keep the view and its maxima, and go back to them.
+  void remember() { remembered_ = {view, max_logit}, remembered_maxima_.assign(&maxima[0], &maxima[0] + tiles); }
+  void recall() {
+    std::tie(view, max_logit) = remembered_;
+    std::copy(remembered_maxima_.begin(), remembered_maxima_.end(), &maxima[0]);
+  }
+
+  float maximum(int block) const { return maxima[block / kTile][block % kTile]; }
   int64_t first_id(int block) const { return (first_block + block) * kBlock; }
   int64_t first_column(int block) const { return int64_t(block) * kBlock - lead; }
   const char *address(int block, Dtype as) const { return data_ + first_column(block) * bytes_of(as); }
@@ -75,7 +94,9 @@ public:
   // A dead token is -inf or NaN.
   ROWSEED_INLINE Logits stored(int block) const {
     const bool whole = block >= first_whole && block < stop_whole;
-    const Logits logits = __builtin_expect(whole, 1) ? load_block(address(block, dtype), dtype) : gather(block);
+    const bool altered = view.narrowed || (view.edited && edited.marks[block]);
+    const Logits logits =
+        __builtin_expect(whole && !altered, 1) ? load_block(address(block, dtype), dtype) : viewed(block);
     return allowed_ ? only(allowed(block), logits) : logits;
   }
 
@@ -85,10 +106,15 @@ public:
     return by_part([&](int p) ROWSEED_LAMBDA { return lesser(every<Floats>(kLargest), logits.part[p]); });
   }
 
-  // Of one token of this row; -inf if it is dead.
+  // Of one token of this row, as the caller stored it.
+  float given_logit(int64_t id) const { return batch_.logits.real(request_, position_, id - batch_.first_id); }
+
+  // Of one token of the view's band; -inf if it is dead.
   float logit(int64_t id) const {
-    const bool dead = allowed_ && !(allowed(int(id / kBlock - first_block)) >> id % kBlock & 1);
-    return dead ? -kInfinity : live_logit(batch_.logits.real(request_, position_, id - batch_.first_id));
+    if (allowed_ && !(allowed(int(id / kBlock - first_block)) >> id % kBlock & 1))
+      return -kInfinity;
+    return live_logit(view.edited && edited.has(uint32_t(id)) ? edited.logits[edited.place(uint32_t(id))]
+                                                              : given_logit(id));
   }
 
   // The blocks of a tile that may hold a token of the prefix.
@@ -108,7 +134,9 @@ public:
   }
 
   // Whether a prefix's tokens are all the row's, with their logits as they lie side by side in memory.
-  bool is_plain(Cut cut) const { return cut.keeps_all() && !allowed_ && max_logit < kLargest && stop_whole; }
+  bool is_plain(Cut cut) const {
+    return cut.keeps_all() && !allowed_ && !view.edited && !view.narrowed && max_logit < kLargest && stop_whole;
+  }
 
   // Calls visit(logits) for those blocks, with -inf for a token outside the prefix. A block's logits come in any order.
   template <class Visit> ROWSEED_INLINE void visit_logits(Cut cut, Visit visit) {
@@ -142,6 +170,18 @@ public:
   }
 
 private:
+  // Any block, through the view.
+  __attribute__((noinline)) Logits viewed(int block) const {
+    const bool whole = block >= first_whole && block < stop_whole;
+    Logits logits = whole ? load_block(address(block, dtype), dtype) : gather(block);
+    if (view.edited)
+      edited.patch(block, logits);
+    if (!view.narrowed)
+      return logits;
+    logits = by_part([&](int p) ROWSEED_LAMBDA { return lesser(every<Floats>(kLargest), logits.part[p]); });
+    return only(view.kept.keeps(logits, first_id(block)) & ~view.dropped.keeps(logits, first_id(block)), logits);
+  }
+
   // For strided logits, and for a block that the row covers only in part.
   __attribute__((noinline, cold)) Logits gather(int block) const {
     float values[kBlock];
@@ -153,6 +193,8 @@ private:
   }
 
   const Batch &batch_;
+  std::pair<View, float> remembered_;
+  std::vector<Logits> remembered_maxima_;
   int64_t request_ = 0, position_ = 0, ahead_bytes_ = 0;
   const char *data_ = nullptr, *allowed_ = nullptr, *ahead_ = nullptr;
 };

@@ -6,16 +6,15 @@
 
 namespace rowseed::cpu {
 
-inline int64_t draw(Sampler &sampler, int64_t b, int64_t t) {
-  return sampler.open(b, t) ? int64_t(id_of(sampler.filters().draw())) : kNoToken;
+inline int64_t draw(Sampler &sampler, int64_t b, int64_t t, bool wants_kept = false) {
+  return sampler.open(b, t) ? int64_t(id_of(sampler.draw(wants_kept))) : kNoToken;
 }
 
-// Fills `tokens` and `accepted`. The rows after a draft's first miss are never read.
-inline void verify_draft(Sampler &sampler, const Outputs &outputs, int64_t b) {
-  const Batch &batch = sampler.batch;
+// Fills `tokens` and `accepted`, from draw_at(position). The rows after a draft's first miss are never read.
+template <class Draw> void verify_draft(const Batch &batch, const Outputs &outputs, int64_t b, Draw draw_at) {
   int64_t t = 0;
   for (;; ++t) {
-    const int64_t token = draw(sampler, b, t);
+    const int64_t token = draw_at(t);
     outputs.tokens.store(token, b, t);
     if (t + 1 == batch.positions || token == kNoToken || token != batch.drafts.integer(b, t))
       break;
@@ -50,9 +49,9 @@ inline uint32_t run(int threads, const Batch &batch, const Outputs &outputs) {
     Row &row = sampler.row;
     const int64_t number = batch.number(b, t);
     if (outputs.accepted.data)
-      verify_draft(sampler, outputs, b);
+      verify_draft(batch, outputs, b, [&](int64_t position) { return draw(sampler, b, position); });
     else if (outputs.logprobs.data)
-      score_drawn(sampler, outputs, b, t);
+      score_drawn(sampler, outputs, number, draw(sampler, b, t, batch.mode == kFiltered));
     else if (outputs.margins.data)
       audit(sampler, outputs, b, t);
     else if (outputs.tokens.data)

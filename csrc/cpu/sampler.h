@@ -15,6 +15,7 @@ public:
   Row row;
   Settings settings{};
   std::vector<Key> candidates;
+  std::vector<float> packed; // narrow.h's
 
   // Returns whether the row's settings are valid.
   bool turn_to(int64_t request, int64_t position) {
@@ -29,6 +30,13 @@ public:
 
   // Of an open row that has a token.
   Filters &filters() { return filters_ ? *filters_ : filters_.emplace(row, settings, candidates); }
+
+  // Where the kept set is wanted anyway, finding it first spares the race its checks.
+  Key draw(bool wants_kept = false) {
+    if (wants_kept)
+      filters().kept();
+    return filters().draw();
+  }
 
 private:
   std::optional<Filters> filters_;

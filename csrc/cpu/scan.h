@@ -104,6 +104,12 @@ template <Dtype dtype, bool masked, class Pattern> __attribute__((noinline)) voi
     scan_edge(row, next);
 }
 
+// Repairs one block's maximum, after a change of the row's view.
+__attribute__((noinline)) inline void scan_again(Row &row, int block) {
+  const Floats lanes = lane_maxima(row.load(block));
+  maxima_of(row, block / kLanes)[block % kLanes] = fold<kLanes>([&](int) ROWSEED_LAMBDA { return lanes; })[0];
+}
+
 // From the blocks' maxima. Returns whether any token is live.
 inline bool find_max_logit(Row &row) {
   Floats largest = every<Floats>(-kInfinity);

@@ -31,18 +31,16 @@ struct Distribution {
   float logprob(Key key) const { return logprob(logit_of(key), id_of(key)); }
 };
 
-// Fills `tokens`, `logprobs`, `ranks`, `top_tokens` and `top_logprobs`.
-inline void score_drawn(Sampler &sampler, const Outputs &outputs, int64_t b, int64_t t) {
-  const int64_t number = sampler.batch.number(b, t);
+// Fills `tokens`, `logprobs`, `ranks`, `top_tokens` and `top_logprobs`, for the token that the sampler has just drawn.
+inline void score_drawn(Sampler &sampler, const Outputs &outputs, int64_t number, int64_t token) {
   std::vector<Key> &candidates = sampler.candidates;
-  const bool has_token = sampler.open(b, t);
+  const bool has_token = token != kNoToken;
   const int64_t top_n = outputs.top_tokens.size[1];
-  int64_t token = kNoToken, rank = kNoToken, listed = 0;
+  int64_t rank = kNoToken, listed = 0;
   float logprob = NAN;
   if (has_token) {
     const Distribution distribution = Distribution::of(sampler);
-    const Key drawn = sampler.filters().draw();
-    token = id_of(drawn);
+    const Key drawn = key_of(sampler.row.logit(token), uint32_t(token));
     logprob = distribution.logprob(drawn);
     rank = count_within(sampler.row, Cut::through(drawn));
     if (top_n)

@@ -1,6 +1,7 @@
 // The vectors of the instruction set that this file is compiled for. No other file names an instruction.
 #pragma once
 
+#include <array>
 #include <utility>
 
 #if defined(__SSE2__)
@@ -109,6 +110,27 @@ template <class Vector> ROWSEED_INLINE Vector select(uint32_t bits, Vector set, 
   return (lane_bits() & bits) == lane_bits() ? set : clear;
 }
 #endif
+
+// The lanes whose bits are set, in their order, and then anything.
+ROWSEED_INLINE Floats to_front(uint32_t bits, Floats values) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_compress_ps(__mmask16(bits), values);
+#elif defined(__AVX2__)
+  static constexpr auto kSources = [] { // four bits for each lane
+    std::array<uint32_t, 1 << kLanes> sources{};
+    for (uint32_t set = 1; set < sources.size(); ++set)
+      sources[set] = sources[set & (set - 1)] << 4 | __builtin_ctz(set);
+    return sources;
+  }();
+  const Uints sources = every<Uints>(kSources[bits]) >> by_lane<Uints>([](uint32_t i) { return 4 * i; });
+  return _mm256_permutevar8x32_ps(values, Register(sources));
+#else
+  Floats front = values;
+  for (int i = 0, count = 0; i < kLanes; count += bits >> i++ & 1)
+    front[count] = values[i];
+  return front;
+#endif
+}
 
 ROWSEED_INLINE Uints widen(Halves halves) {
 #if defined(__AVX512F__)

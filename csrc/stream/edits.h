@@ -7,9 +7,14 @@
 namespace rowseed {
 
 // Of a token in the prompt or the output, where the output has it `times` times.
-ROWSEED_INLINE float penalised(float logit, float repetition, float frequency, float presence, int64_t times) {
+template <class Real>
+ROWSEED_INLINE Real penalised(Real logit, float repetition, float frequency, float presence, Real times) {
   logit = logit > 0 ? logit / repetition : logit * repetition;
-  return times ? logit - frequency * float(times) - presence : logit;
+  return times > 0 ? logit - frequency * times - presence : logit;
+}
+
+ROWSEED_INLINE float penalised(float logit, float repetition, float frequency, float presence, int64_t times) {
+  return penalised<float>(logit, repetition, frequency, presence, float(times));
 }
 
 constexpr int kMaxExponent = 1023;

@@ -5,6 +5,7 @@
 // tokens, so they do not depend on the order in which the row is read. A `Row` has a token, and gives these:
 //
 //   float max_logit()
+//   float lowest_logit()
 //   Key first_token()
 //   Key last_token(Key cut)                      the last that `cut` keeps, or kNoKeys
 //   uint64_t count()                             of the live tokens
@@ -64,7 +65,7 @@ ROWSEED_INLINE bool coin_allows(const Settings &settings, Narrowing narrowing) {
 }
 
 template <class Row> ROWSEED_INLINE KeptBand top_n_sigma(Row &row, float n) {
-  const float span = row.max_logit() - logit_of(row.last_token(kEveryLiveToken));
+  const float span = row.max_logit() - row.lowest_logit();
   const Softmax ruler{row.max_logit(), kSigmaSpan / lesser(greater(span, 0x1p-100f), kLargest)};
   const float limit = lesser(n * n, 0x1p41f) * float(row.gap_sums(ruler).variance());
   if (limit >= 0x1p40f)

@@ -8,22 +8,26 @@ from torch import Tensor
 
 from rowseed._backends.protocol import Backend, BackendBroken, BackendUnavailable
 from rowseed._core.batch import Batch, Outputs, Penalties
+from rowseed._core.requests import Requests
 
 from . import openmp
 
 
 class CpuBackend:
-    """The methods of `Backend`. `run` returns the routes that its rows took, as in csrc/cpu/routes.h."""
+    """A `StepBackend`. `run` and `step` return the routes that their rows took, as in csrc/cpu/routes.h."""
 
     def __init__(self, module: ModuleType) -> None:
         self.module = module
         openmp.lend_to(module)
 
     def offers(self, operation: str) -> bool:
-        return operation != "step"
+        return True
 
     def run(self, batch: Batch, outputs: Outputs) -> object:
         return self.module.run(torch.get_num_threads(), batch, outputs)
+
+    def step(self, batch: Batch, requests: Requests, outputs: Outputs) -> object:
+        return self.module.step(torch.get_num_threads(), batch, requests, outputs)
 
     def gradient(
         self, batch: Batch, summary: Tensor, pull: Tensor, push: Tensor, tilt: Tensor | None, grad: Tensor
