@@ -42,7 +42,7 @@ def steps(params: list[SamplingParams], vocab: int) -> Iterator[dict[str, Conten
         if value != off
     )
     ids = torch.ones(len(params), OFFSET, dtype=torch.int64)
-    in_generate = LogitsProcessorList([Step(params)])
+    in_generate = LogitsProcessorList([Step(params, end_tokens=[])])
     processor = LogitsProcessorList([RowseedLogitsProcessor(params, ids, eos_token_id=0)])
     yield {
         "engine": lambda logits: torch.multinomial(warpers(ids, logits).softmax(-1), 1).squeeze(1),

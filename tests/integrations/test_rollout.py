@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 import trl
-from small_models import END, IDS, LENGTH, MASK, PARAMS, VOCAB, alone, small_gpt2
+from engines import workload
+from small_models import END, IDS, LENGTH, MASK, PARAMS, REQUESTS, VOCAB, alone, small_gpt2
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rowseed
@@ -26,18 +27,65 @@ def lists(tokens):
 
 @pytest.mark.parametrize("mode", ["raw", "scaled", "filtered"])
 def test_a_rollout_has_the_tokens_of_generate_and_the_bits_of_logprobs(mode):
-    drawn = rollout(MODEL, IDS, PARAMS, mode=mode, kept_width=VOCAB, **OPTIONS)
+    drawn = rollout(MODEL, IDS, PARAMS, mode=mode, kept_width=None if mode == "filtered" else VOCAB, **OPTIONS)
     assert lists(drawn.tokens) == alone(MODEL)
     output = generate(MODEL, IDS, PARAMS, return_dict_in_generate=True, output_logits=True, **OPTIONS)
-    batch, real = rowseed.SamplingBatch(PARAMS, "cpu"), drawn.tokens >= 0
-    for t, logits in enumerate(output.logits):
-        penalised = batch.apply_penalties(logits, IDS.masked_fill(MASK == 0, -1), drawn.tokens[:, :t])
-        scores = rowseed.logprobs(
-            penalised if mode == "filtered" else logits, drawn.tokens[:, t], mode=mode, **batch.settings
-        )
-        assert torch.equal(drawn.logprobs[:, t], scores)
-        kept = rowseed.kept_tokens(penalised, VOCAB, **batch.settings).masked_fill(~real[:, t, None], -1)
-        assert torch.equal(drawn.kept_tokens[:, t], kept)
+    for row, request in enumerate(REQUESTS):
+        tokens, settings = lists(drawn.tokens)[row], workload.settings(request.params)
+        used = {"raw": {}, "scaled": {"temperature": request.params.temperature}, "filtered": settings}[mode]
+        for t, token in enumerate(tokens):
+            logits = output.logits[t][row, None]
+            penalised = workload.penalised(request, tokens[:t], logits)
+            scored = penalised if mode == "filtered" else logits
+            assert drawn.logprobs[row, t] == rowseed.logprobs(scored, torch.tensor([token]), mode=mode, **used)
+            if mode != "filtered":
+                assert torch.equal(drawn.kept_tokens[row, t], rowseed.kept_tokens(penalised, VOCAB, **settings)[0])
+
+
+def replay_ratios(settings, **keywords):
+    """The manual's recipe, before any update."""
+    params = SamplingParams(seed=1, temperature=0.8, **settings).split(2)
+    drawn = rollout(MODEL, IDS[[0, 0]], params, max_new_tokens=LENGTH, pad_token_id=END, **keywords)
+    hidden = MODEL.base_model(torch.cat([IDS[[0, 0]], drawn.tokens.clamp(min=0)], 1)).last_hidden_state
+    arguments = {"kept_tokens": drawn.kept_tokens, "mode": "scaled", "temperature": 0.8}
+    new = rowseed.linear_logprobs(hidden[:, IDS.shape[1] - 1 : -1], MODEL.lm_head.weight, drawn.tokens, **arguments)
+    return (new.logprobs - drawn.logprobs).exp()
+
+
+REWEIGHTINGS = [
+    {"repetition_penalty": 1.5},
+    {"frequency_penalty": 1},
+    {"presence_penalty": 1},
+    {"dry_multiplier": 2, "dry_allowed_length": 1},
+    {"dynatemp_range": 0.5},
+    {"logit_bias": {5: 2}},
+]
+
+
+@pytest.mark.parametrize("settings", REWEIGHTINGS, ids=str)
+def test_a_replay_that_would_not_be_the_rollout_is_refused_and_its_remedy_works(settings):
+    with pytest.raises(ValueError, match='record mode="scaled" without kept_width'):
+        replay_ratios({"top_k": 20, **settings}, kept_width=20)
+    assert (replay_ratios({"top_k": 20, **settings}, mode="scaled") - 1).abs().max() < 1e-4
+
+
+def test_a_replay_follows_bans_and_every_filter():
+    bans = {"logit_bias": {5: -torch.inf}, "no_repeat_ngram_size": 2, "min_tokens": 9}
+    filters = {"top_k": 20, "typical_p": 0.9, "xtc_probability": 0.5, "xtc_threshold": 0.05}
+    assert (replay_ratios(bans | filters, kept_width=20, suppress_tokens=[6]) - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("recorded", [{"kept_width": VOCAB}, {"mode": "scaled"}], ids=str)
+@pytest.mark.parametrize("setting", [{"sequence_bias": [[[5], 2.0]]}, {"guidance_scale": 2.0}], ids=str)
+def test_a_replay_is_refused_after_transformers_own_reweighting(recorded, setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        replay_ratios({}, **recorded, **setting)
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 50}, {"top_p": 0.99}], ids=str)
+def test_a_kept_set_that_does_not_fit_is_an_error(settings):
+    with pytest.raises(ValueError, match="do not fit kept_width=20"):
+        replay_ratios(settings, kept_width=20)
 
 
 def test_a_row_ends_at_its_end_token_or_where_a_criterion_stops_it():

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from integrations.small_models import END, LENGTH, PARAMS, REQUESTS, VOCAB, alone, small_gpt2
+from engines.workload import Request
+from integrations.small_models import END, LENGTH, PARAMS, REQUESTS, VOCAB, alone, small_gpt2, together
 from integrations.test_transformers_settings import CHANGES_THE_RESULT, PASSED_ON
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
@@ -16,8 +17,7 @@ from rowseed.integrations.transformers import continuous_batching, run_pipeline
 SERVED = {"max_new_tokens", "eos_token_id", "suppress_tokens", "pad_token_id", "bos_token_id"}
 TEXTS = [" ".join(map(str, request.prompt)) for request in REQUESTS]
 WITHOUT_HISTORY = [
-    request.changed(repetition_penalty=1, frequency_penalty=0, presence_penalty=0, logit_bias=None)
-    for request in REQUESTS
+    request.changed(repetition_penalty=1, frequency_penalty=0, presence_penalty=0) for request in REQUESTS
 ]
 
 
@@ -140,5 +140,15 @@ def test_continuous_batchings_refusals():
             manager.add_request([1, 2])
         with pytest.raises(ValueError, match="one SamplingParams for 2 rows"):
             manager.add_requests([[1, 2]] * 2, params=PARAMS[0])
-        with pytest.raises(ValueError, match="presence_penalty, logit_bias"):
-            manager.add_request([1, 2], params=SamplingParams(presence_penalty=1, logit_bias={1: 1}))
+        for settings in {"presence_penalty": 1}, {"min_tokens": 1}, {"dry_multiplier": 1}:
+            with pytest.raises(ValueError, match="no history"):
+                manager.add_request([1, 2], params=SamplingParams(**settings))
+        with pytest.raises(ValueError, match="logit_bias"):
+            manager.add_request([1, 2], params=SamplingParams(logit_bias={VOCAB: 1}))
+
+
+def test_continuous_batching_gives_its_slots_to_new_requests_with_any_filter():
+    params = SamplingParams(seed=1, typical_p=0.8, xtc_probability=0.5, xtc_threshold=0.05).split(7)
+    requests = [Request((5, 6), own) for own in params]
+    with started(max_requests_per_batch=2) as manager:
+        assert results(manager, requests) == together(small_gpt2(), requests)

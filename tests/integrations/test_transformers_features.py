@@ -202,6 +202,7 @@ def test_the_processor_works_in_plain_generate_and_copies_its_arguments(model):
         ({"watermarking_config": transformers.WatermarkingConfig()}, ValueError, "watermarking_config"),
         ({"attention_mask": MASK.flip(1)}, ValueError, "padding_side"),
         ({"attention_mask": MASK[:2]}, ValueError, "attention_mask must have the shape"),
+        ({"input_ids": IDS[:, :0], "attention_mask": None}, ValueError, "input_ids is empty"),
         ({"input_ids": IDS[0]}, ValueError, "a row for each prompt"),
     ],
 )

@@ -1,6 +1,7 @@
 """Each form of input and of model that `model.generate` takes, and the processor on a batch that is not its own."""
 
 import copy
+import dataclasses
 
 import peft
 import pytest
@@ -39,11 +40,28 @@ def test_embeddings_give_the_tokens_of_their_ids(model):
     embedded = {"inputs_embeds": model.get_input_embeddings()(IDS), "attention_mask": MASK, "max_new_tokens": LENGTH}
     assert outputs_of(generate(model, IDS, PARAMS, **embedded)) == alone(model)
     assert outputs_of(generate(model, None, UNPENALISED_PARAMS, **embedded), 0) == alone(model, UNPENALISED)
-    with pytest.warns(UserWarning, match="repetition_penalty counts only"):
-        generate(model, None, PARAMS, **embedded)
 
     unmasked = {"inputs_embeds": embedded["inputs_embeds"][:1], "max_new_tokens": LENGTH, "num_return_sequences": 2}
     assert outputs_of(generate(model, None, PARAMS[0], **unmasked), 0) == alone(model, REQUESTS[0].split(2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords"),
+    [
+        ({"repetition_penalty": 1.5}, {}),
+        ({"dry_multiplier": 1}, {}),
+        ({"no_repeat_ngram_size": 2}, {}),
+        ({"penalty_last_n": 64, "presence_penalty": 1}, {}),
+        ({}, {"no_repeat_ngram_size": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Passing `no_repeat")
+def test_what_reads_the_prompt_needs_its_ids(model, settings, keywords):
+    embedded = {"inputs_embeds": model.get_input_embeddings()(IDS[:1]), "max_new_tokens": 2, **keywords}
+    with pytest.raises(ValueError, match=f"{next(iter(settings | keywords))} reads the prompt"):
+        generate(model, None, SamplingParams(**settings), **embedded)
+    assert generate(model, IDS[:1], SamplingParams(**settings), **embedded).shape[1] > IDS.shape[1]
 
 
 @pytest.mark.parametrize("rows", [1, 4], ids=["unpadded", "padded"])
@@ -195,9 +213,16 @@ def test_a_processor_goes_on_with_its_own_batch(model):
 
 def test_right_padding_is_refused_however_it_comes(model):
     with pytest.raises(ValueError, match="padding_side"):
-        generate(model, None, PARAMS, inputs=IDS.flip(1), pad_token_id=END, eos_token_id=None)
+        generate(model, None, PARAMS, inputs=IDS.flip(1), pad_token_id=END, eos_token_id=None, max_new_tokens=1)
     with pytest.raises(ValueError, match="padding_side"):
-        generate(small_t5(), IDS, PARAMS, decoder_input_ids=IDS.flip(1), decoder_attention_mask=MASK.flip(1))
+        generate(
+            small_t5(),
+            IDS,
+            PARAMS,
+            decoder_input_ids=IDS.flip(1),
+            decoder_attention_mask=MASK.flip(1),
+            max_new_tokens=1,
+        )
 
 
 @pytest.mark.parametrize("name", ["logprob_threshold", "no_speech_threshold"])
@@ -207,12 +232,34 @@ def test_whisper_s_thresholds_are_refused(whisper, name):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("name", "value", "message"),
     [
-        ({"return_dict_in_generate": True, "output_scores": True}, "output_scores only marks the drawn token"),
-        ({"repetition_penalty": 1.5}, "pass repetition_penalty=1.0"),
+        ("output_scores", True, "pass output_logits"),
+        ("repetition_penalty", 1.5, "pass repetition_penalty=1.0"),
+        ("sequence_bias", [[[3], 2.0]], "pass sequence_bias=None"),
     ],
 )
-def test_the_processor_warns_of_what_it_cannot_mend(model, arguments, message):
-    with pytest.warns(UserWarning, match=message):
-        with_processor(model, REQUESTS, REQUESTS, **arguments)
+def test_the_processor_refuses_what_would_differ_from_generate(model, name, value, message):
+    tuned = small_gpt2()
+    vars(tuned.generation_config).update({name: value, "return_dict_in_generate": True})
+    for chosen, arguments in (tuned, {}), (model, {name: value, "return_dict_in_generate": True}):
+        with pytest.raises(ValueError, match=message):
+            with_processor(chosen, REQUESTS, REQUESTS, **arguments)
+
+
+def test_the_processor_must_come_last(model):
+    processors = [RowseedLogitsProcessor(PARAMS, MASK, eos_token_id=END), lambda ids, scores: scores]
+    with pytest.raises(ValueError, match="put it last"):
+        model.generate(IDS, attention_mask=MASK, logits_processor=processors, max_new_tokens=1)
+
+
+def test_min_tokens_holds_back_the_model_s_end_tokens(model):
+    eager = SamplingParams(temperature=0, logit_bias={END: 50, 7: 40}, min_tokens=3)
+    options = {"max_new_tokens": 6, "eos_token_id": [END, 7], "pad_token_id": END}
+    processor = RowseedLogitsProcessor(eager, MASK[:1], eos_token_id=END)
+    for rows in generate(model, IDS[:1], eager, **options), model.generate(IDS[:1], None, [processor], **options):
+        *held, last = rows[0, IDS.shape[1] :].tolist()
+        assert len(held) == 3 and last == END
+    own = dataclasses.replace(eager, end_tokens=[END])
+    assert generate(model, IDS[:1], own, **options)[0, IDS.shape[1] :].tolist() == [7]
+    assert generate(model, IDS[:1], eager, max_new_tokens=1, eos_token_id=None)[0, -1] == END  # which ends nothing

@@ -171,15 +171,17 @@ def test_a_field_is_refused_by_name_unless_it_is_none(model, name):
         assert torch.equal(generate(model, PROMPT, PARAMS[0], max_new_tokens=4, **arguments, **{name: None}), wanted)
 
 
-def test_a_config_may_repeat_params_turn_settings_off_or_be_the_models_own(model):
+def test_a_config_may_repeat_params_or_turn_settings_off(model):
     wanted = generate(model, PROMPT, PARAMS[0], max_new_tokens=4)
     config = GenerationConfig(do_sample=True, max_new_tokens=4, temperature=1.0, top_k=PARAMS[0].top_k)
     before = config.to_dict()
     assert torch.equal(generate(model, PROMPT, PARAMS[0], generation_config=config), wanted)
     assert config.to_dict() == before
     model.generation_config.update(do_sample=True, max_new_tokens=4, top_k=1)
-    with pytest.warns(UserWarning, match="top_k=1 in generation_config is the model's own"):
-        assert torch.equal(generate(model, PROMPT, PARAMS[0], generation_config=model.generation_config), wanted)
+    with pytest.raises(ValueError, match="top_k neither"):
+        generate(model, PROMPT, PARAMS[0], generation_config=model.generation_config)
+    loaded = SamplingParams.from_generation_config(model.generation_config)
+    assert generate(model, PROMPT, loaded, generation_config=model.generation_config)[0, -4:-2].tolist() == FIRST
 
 
 @pytest.mark.parametrize("names", [*([name] for name in WARPERS), list(WARPERS)], ids=" ".join)
@@ -209,9 +211,11 @@ def test_warpers_leave_greedy_rows_and_rows_with_no_token_alone(model):
     assert torch.equal(rows[2], generate(model, IDS, PARAMS, **arguments)[2])
 
 
-def test_a_warper_passed_as_a_processor_is_told_that_it_runs_early(model):
-    with pytest.warns(UserWarning, match="before the temperature.*pass typical_p="):
-        generate(model, PROMPT, PARAMS[0], max_new_tokens=1, logits_processor=[transformers.TypicalLogitsWarper(0.9)])
+def test_a_warper_passed_as_a_processor_runs_where_transformers_runs_it(model):
+    outputs = {"max_new_tokens": 1, "output_scores": True, **_DICT}
+    outputs["logits_processor"] = [transformers.TypicalLogitsWarper(0.5)]
+    wanted = model.generate(PROMPT, do_sample=True, temperature=2.0, top_k=0, **outputs).scores
+    torch.testing.assert_close(generate(model, PROMPT, SamplingParams(temperature=2), **outputs).scores, wanted)
 
 
 def test_several_samples_whatever_the_models_own_sampling_settings(model):
@@ -260,3 +264,13 @@ def test_a_bias_that_was_loaded_from_the_model_counts_once():
     for params in GREEDY, SamplingParams.from_generation_config(model.generation_config):
         output = generate(model, PROMPT, params, max_new_tokens=1, output_scores=True, output_logits=True, **_DICT)
         assert float(output.scores[0][0, 5] - output.logits[0][0, 5]) == pytest.approx(2)
+
+
+def test_a_bias_counts_once_from_any_config_and_a_part_of_it_is_refused(model):
+    config = GenerationConfig(sequence_bias=[[[5], 0.1], [[6], 1.0]], max_new_tokens=1, output_scores=True, **_DICT)
+    loaded = SamplingParams.from_generation_config(config)
+    once, again = (generate(model, PROMPT, params, generation_config=config).scores for params in (GREEDY, loaded))
+    torch.testing.assert_close(again, once)
+    for params in [loaded, GREEDY], [SamplingParams(logit_bias={6: 1})] * 2:
+        with pytest.raises(ValueError, match="only some of sequence_bias"):
+            generate(model, PROMPT.expand(2, -1), params, generation_config=config)

@@ -12,10 +12,9 @@ import transformers
 from torch import Tensor
 
 import rowseed
-from rowseed._core.batch import BLOCK
 from rowseed._core.constants import GREEDY_BELOW
 from rowseed.integrations.transformers._rollout import record
-from rowseed.integrations.transformers._step import Draw
+from rowseed.integrations.transformers._rows import Draw
 
 from . import DTYPES
 from .lines import checked_text
@@ -162,8 +161,9 @@ class Model:
 
 def _leads(draw: Draw) -> list[Tensor]:
     """The runner-up wins the race without the winner, or has a greedy row's second logit. -1 if there is none."""
-    settings, arguments = draw.settings, (draw.seed, draw.offset)
-    rivals = rowseed.kept_mask(draw.logits, **settings) | -(settings["temperature"] < GREEDY_BELOW).int()[:, None]
-    rivals[torch.arange(len(rivals)), draw.tokens // BLOCK] &= ~(1 << draw.tokens % BLOCK).int()
-    second = rowseed.sample(draw.logits, *arguments, temperature=settings["temperature"], allowed=rivals)
-    return [rowseed.audit_tokens(draw.logits, second, *arguments, **settings).margins.masked_fill(second < 0, -1)]
+    logits = draw.batch.processed_logits(draw.logits, draw.offset, history=draw.history)
+    temperature = [float(own.temperature + own.dynatemp_range >= GREEDY_BELOW) for own in draw.batch]
+    arguments = draw.batch.seed, draw.offset
+    second = rowseed.sample(logits.scatter(1, draw.tokens[:, None], -torch.inf), *arguments, temperature=temperature)
+    margins = rowseed.audit_tokens(logits, second, *arguments, temperature=temperature).margins
+    return [margins.masked_fill(second < 0, -1)]

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel
-from trl.data_utils import is_conversational
 from trl.models import unwrap_model_for_generation
+from trl.trainer.utils import pad
 
 from rowseed import SamplingParams, derive_seed
 from rowseed._core import values
@@ -44,7 +43,9 @@ def rollout_func(seed: int, *, batch_size: int | None = None) -> Callable[[list[
             raise ValueError(
                 "rowseed's rollout_func runs one turn on the trainer's model: leave out use_vllm and tools"
             )
-        prompt_ids = _tokenized(prompts, trainer)
+        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        if images:
+            raise ValueError("rowseed's rollout_func takes prompts of text alone")
         keywords = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
         settings = {name: keywords.pop(name) for name in IN_PARAMS if name in keywords}
         if not keywords.pop("do_sample", True):
@@ -55,7 +56,8 @@ def rollout_func(seed: int, *, batch_size: int | None = None) -> Callable[[list[
         completions, logprobs, step = [], [], batch_size or len(prompts)
         with _generating(trainer) as model:
             for start in range(0, len(prompts), step):
-                ids, mask = _left_padded(prompt_ids[start : start + step], keywords["pad_token_id"], model.device)
+                padded = pad(list(map(torch.tensor, prompt_ids[start : start + step])), -1, "left").to(model.device)
+                ids, mask = padded.masked_fill(padded < 0, keywords["pad_token_id"]), (padded >= 0).long()
                 drawn = rollout(
                     model, ids, params[start : start + step], attention_mask=mask, disable_compile=True, **keywords
                 )
@@ -65,19 +67,6 @@ def rollout_func(seed: int, *, batch_size: int | None = None) -> Callable[[list[
         return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": logprobs}
 
     return roll_out
-
-
-def _tokenized(prompts: list[Any], trainer: Any) -> list[list[int]]:
-    """As the trainer's own generation would."""
-    tokenizer = trainer.processing_class
-    if not is_conversational({"prompt": prompts[0]}):
-        return list(tokenizer(text=prompts, return_tensors=None)["input_ids"])
-    contents = [message["content"] for prompt in prompts for message in prompt]
-    if any(part["type"] != "text" for content in contents if isinstance(content, list) for part in content):
-        raise ValueError("rowseed's rollout_func takes prompts of text alone")
-    options = {"chat_template": trainer.chat_template, "add_generation_prompt": True, **trainer.chat_template_kwargs}
-    encoded = tokenizer.apply_chat_template(prompts, tokenize=True, return_dict=True, return_tensors=None, **options)
-    return list(encoded["input_ids"])
 
 
 def _seeds(seed: int, prompt_ids: list[list[int]], trainer: Any) -> list[int]:
@@ -93,12 +82,6 @@ def _seeds(seed: int, prompt_ids: list[list[int]], trainer: Any) -> list[int]:
     return [derive_seed(seed, _TRAINING, step, first + n) for n in range(len(prompt_ids))]
 
 
-def _left_padded(rows: list[list[int]], pad_token: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    width = max(map(len, rows))
-    ids = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
-    return ids.masked_fill(ids < 0, pad_token), (ids >= 0).long()
-
-
 @contextlib.contextmanager
 def _generating(trainer: Any) -> Iterator[Any]:
     """The whole model, without dropout, whose draws would depend on the batch."""
@@ -111,8 +94,7 @@ def _generating(trainer: Any) -> Iterator[Any]:
                 gradient_checkpointing_kwargs=trainer.args.gradient_checkpointing_kwargs,
             )
         )
-        if trainer.is_fsdp_enabled:
-            stack.enter_context(FullyShardedDataParallel.summon_full_params(trainer.model_wrapped, recurse=False))
+        stack.enter_context(trainer._dist.summon_full_params(trainer.model_wrapped, recurse=False))
         for module in model.modules():  # some may be in eval mode on purpose
             stack.callback(setattr, module, "training", module.training)
         yield model.eval()

@@ -1,6 +1,8 @@
 """transformers' continuous batching, with a seed and settings for each request."""
 
+import collections
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +10,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-import rowseed
 from rowseed import SamplingBatch, SamplingParams
-from rowseed._core.settings import SETTINGS
+from rowseed._core.requests import Need
 from rowseed._requests.plan import plan_of
+from rowseed.integrations._end_token import or_end_token
 from rowseed.integrations._hooks import around, require_hooks
 
 from ._forcing import forcing
-from ._processor import one_for_each_row
+from ._rows import one_for_each_row
 from ._run import TESTED
 from ._settings import IN_PARAMS, WARPERS, Settings
 
@@ -26,7 +28,8 @@ _HOOKS = {
     f"{_PROCESSORS}.prepare_tensor_args": "self requests_in_batch arg_storage",
     f"{_PROCESSORS}.__call__": "self input_ids scores logits_processor_args",
 }
-_NO_REQUEST = SamplingParams(seed=0, temperature=0)  # for padding rows, and the made-up requests of a warm-up
+_NO_REQUEST = SamplingParams(seed=0, temperature=0)  # for empty slots, and the made-up requests of a warm-up
+_BIAS_ROOM = 300
 _SERVED = ("max_new_tokens", "eos_token_id", "suppress_tokens")
 _HARMLESS = (
     *("do_sample", "use_cache", "cache_implementation", "compile_config", "continuous_batching_config"),
@@ -37,8 +40,8 @@ _HARMLESS = (
 def continuous_batching(model: Any, generation_config: Any = None, **kwargs: Any) -> Any:
     """`model.init_continuous_batching`, where each request is added with `params=`, its `SamplingParams`.
 
-    A request gets the tokens that rowseed's `generate` gives it. `add_requests` takes a list of params. It takes the
-    settings of `rowseed.sample`. The other samplers, and generation settings that need a history, are refused.
+    A request gets the tokens that rowseed's `generate` gives it. `add_requests` takes a list of params. The
+    manager shows a sampler no history, so penalties, DRY, the ban on n-grams and `min_tokens` are refused.
 
     Args:
         model: a transformers model that can generate.
@@ -79,8 +82,8 @@ def continuous_batching(model: Any, generation_config: Any = None, **kwargs: Any
     manager = model.init_continuous_batching(config, **kwargs)
     if manager.generation_config is not config:
         raise ValueError("the model has kept a manager: call its destroy_cached_continuous_batching_manager() first")
-    manager.logit_processor = _Processors(manager.logit_processor)
-    around(manager, "add_request")(_check_request)
+    manager.logit_processor = _Processors(manager)
+    around(manager, "add_request")(functools.partial(_check_request, model.config.get_text_config().vocab_size))
     around(manager, "add_requests")(_add_each)
     return manager
 
@@ -97,73 +100,62 @@ def _add_each(add_requests: Callable[..., Any], inputs: Any, *args: Any, params:
     return [add_requests([ids], *args, params=own, **kwargs)[0] for ids, own in pairs]
 
 
-def _check_request(add_request: Callable[..., Any], *args: Any, params: Any = None, **kwargs: Any) -> Any:
+def _check_request(vocab: int, add_request: Callable[..., Any], *args: Any, params: Any = None, **kwargs: Any) -> Any:
     """Here the caller gets the error. In the manager's thread it would only be logged, and put in the result."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"each request needs params=, a rowseed.SamplingParams, got {params!r}")
-    if plan_of(params).work.needs:  # the manager has neither histories nor a fixed slot for each request
-        others = [name for name in params._stored() if name not in SETTINGS]
-        refused = [name for name in others if getattr(params, name) != getattr(_NO_REQUEST, name)]
-        raise ValueError(f"rowseed's continuous batching does not support {', '.join(refused)}: use generate")
+    if params.min_tokens or plan_of(params).work.needs & Need.HISTORY:
+        raise ValueError("continuous batching has no history for a penalty, DRY, n-grams or min_tokens: use generate")
+    if len(params.logit_bias) > _BIAS_ROOM or any(token >= vocab for token, _ in params.logit_bias):
+        raise ValueError(f"logit_bias may name at most {_BIAS_ROOM} tokens, of the model's {vocab}")
     return add_request(*args, params=params, **kwargs)
-
-
-def _columns(params: list[SamplingParams], offsets: list[int], end_tokens: list[int]) -> dict[str, Tensor]:
-    batch = SamplingBatch(params, "cpu", max_logit_bias=0)
-    positions = torch.tensor([offsets, end_tokens], dtype=torch.int64, device="cpu")
-    return {"seed": batch.seed, "offset": positions[0], "end_token": positions[1], **batch.settings}
-
-
-def _words(columns: dict[str, Tensor]) -> Tensor:
-    """int32 [words, requests]: the bits of each request's values."""
-    flat = [column.clone(memory_format=torch.contiguous_format) for column in columns.values()]
-    return torch.cat([column.view(torch.int32).reshape(len(column), -1) for column in flat], 1).T
 
 
 class _Processors:
     """The manager's own processors, then the draw.
 
-    A step may be replayed as a CUDA graph, so what differs by request travels in the manager's static int32 table,
-    which has a column for each request. Its first lines belong to the manager's processors, and the rest to the draw.
+    A step may be replayed as a CUDA graph, so what differs by row travels in the manager's static int32 table, which
+    has a column for each row. Its last three lines are the row's slot, offset and end token.
     """
 
     do_processing = True
 
-    def __init__(self, before: Any) -> None:
-        self.before, self.start = before, before.tensors_required
-        padding = _columns([_NO_REQUEST], [0], [0])
-        self.padding, self.dtypes = _words(padding), {name: column.dtype for name, column in padding.items()}
-        self.tensors_required = self.start + len(self.padding)
+    def __init__(self, manager: Any) -> None:
+        self.before = manager.logit_processor
+        self.tensors_required = self.before.tensors_required + 3
+        # One step may run while the next is prepared. With room for both, the slot unused for longest is in neither.
+        slots = 2 * manager.continuous_batching_config.max_requests_per_batch
+        self.batch = SamplingBatch([_NO_REQUEST] * slots, manager.model.device, max_logit_bias=_BIAS_ROOM)
+        self.slots: collections.OrderedDict[Any, int] = collections.OrderedDict(enumerate(range(slots)))
 
     def check_kwargs(self, kwargs: dict[str, Any]) -> None:
         self.before.check_kwargs({name: value for name, value in kwargs.items() if name != "params"})
 
     def fill_defaults(self, int32_tensor: Tensor) -> None:
         self.before.fill_defaults(int32_tensor)
-        int32_tensor[self.start :] = self.padding
+        int32_tensor[-3:] = 0
 
     def prepare_tensor_args(self, requests_in_batch: list[Any], arg_storage: Tensor) -> Tensor:
         self.before.prepare_tensor_args(requests_in_batch, arg_storage)
-        if states := [request.state for request in requests_in_batch if request.has_new_token]:
-            columns = _columns(
-                [state.logit_processor_kwargs.get("params", _NO_REQUEST) for state in states],
-                [state.position_offset for state in states],  # it already counts this step's inputs
-                [min(state._eos_token_ids, default=0) for state in states],
-            )
-            arg_storage[self.start :, : len(states)] = _words(columns)
+        states = [request.state for request in requests_in_batch if request.has_new_token]
+        # `position_offset` already counts this step's inputs.
+        rows = [(self._slot(state), state.position_offset, min(state._eos_token_ids, default=0)) for state in states]
+        arg_storage[-3:, : len(rows)] = torch.tensor(rows, dtype=torch.int32, device="cpu").view(-1, 3).T
         return arg_storage
+
+    def _slot(self, state: Any) -> int:
+        params = state.logit_processor_kwargs.get("params", _NO_REQUEST)
+        if params not in self.slots:
+            _, self.slots[params] = self.slots.popitem(last=False)
+            self.batch[self.slots[params]] = params
+            if self.batch.seed.is_cuda:  # the step runs on another stream
+                torch.cuda.current_stream(self.batch.seed.device).synchronize()
+        self.slots.move_to_end(params)
+        return self.slots[params]
 
     def __call__(self, input_ids: Tensor, scores: Tensor, logits_processor_args: Tensor) -> Tensor:
         if not len(scores):  # a step that only reads prompts
             return scores
         scores = self.before(input_ids, scores, logits_processor_args)
-        words = logits_processor_args[self.start :, : len(scores)].split(
-            [d.itemsize // 4 for d in self.dtypes.values()]
-        )
-        columns: dict[str, Any] = {
-            name: lines.T.clone(memory_format=torch.contiguous_format).view(dtype)[:, 0]
-            for (name, dtype), lines in zip(self.dtypes.items(), words, strict=True)
-        }
-        end_tokens = columns.pop("end_token")
-        tokens = rowseed.sample(scores, **columns)
-        return forcing(torch.where(tokens == rowseed.NO_TOKEN, end_tokens, tokens), scores)
+        slots, offsets, end_tokens = logits_processor_args[-3:, : len(scores)].long()
+        return forcing(or_end_token(self.batch.sample(scores, offsets, slots), end_tokens), scores)

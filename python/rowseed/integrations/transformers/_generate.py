@@ -2,27 +2,18 @@
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor
 
 from rowseed import SamplingParams
 from rowseed._requests.params import FIELDS
 
-from ._processor import one_for_each_row
+from ._rows import one_for_each_row, token_ids
 from ._settings import IN_PARAMS, WARPERS, Settings
 from ._step import Step, Watcher
-
-_WARPER_CLASSES = {
-    "top_h": "TopHLogitsWarper",
-    "typical_p": "TypicalLogitsWarper",
-    "epsilon_cutoff": "EpsilonLogitsWarper",
-    "eta_cutoff": "EtaLogitsWarper",
-}
 
 
 def generate(
@@ -43,7 +34,7 @@ def generate(
         input_ids: [B, P], the prompts, padded on the left; or the model's other main input, such as audio features.
             None if the input comes as a keyword, such as `inputs_embeds`.
         params: one `SamplingParams` for each row. They take the place of the temperature, filters and repetition
-            penalty in the model's generation config.
+            penalty in the model's generation config. Without `end_tokens`, `min_tokens` holds back the model's.
         attention_mask: 0 at padding, as for `model.generate`.
         **generate_kwargs: as for `model.generate`. One that rowseed cannot honour is refused by name.
 
@@ -84,20 +75,15 @@ def generate_from(
     keywords = settings.keywords
     if keywords.get("max_length", 0) is None:  # transformers would compare lengths with it
         del keywords["max_length"]
-    if model.config.is_encoder_decoder:
-        _check_padded_on_the_left(keywords.get("decoder_attention_mask"))
-    else:
-        _check_padding(keywords.get("inputs", keywords.get("input_ids")) if input_ids is None else input_ids, settings)
+    _check_shapes(input_ids, settings)
 
     asked = settings.take_over_sampling(params)
     params = [_with_warpers(own, asked) for own in params]
     processors = list(keywords.pop("logits_processor", None) or ())
-    _warn_of_early_warpers(processors)
     params = _repeat_rows(params, settings, processors)
-    end_tokens = torch.as_tensor([] if settings["eos_token_id"] is None else settings["eos_token_id"]).flatten()
     step = Step(
         params,
-        end_token=int(end_tokens[0]) if len(end_tokens) else 0,
+        token_ids(settings["eos_token_id"]),
         mask=keywords.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"),
         renormalize=settings["renormalize_logits"] is True,
         keeps_scores=bool(settings["return_dict_in_generate"] and settings["output_scores"]),
@@ -125,35 +111,14 @@ def _with_warpers(params: SamplingParams, asked: dict[str, Any]) -> SamplingPara
     return dataclasses.replace(params, **asked) if asked else params
 
 
-def _check_padding(input_ids: Tensor | None, settings: Settings) -> None:
-    mask = settings["attention_mask"]
+def _check_shapes(input_ids: Tensor | None, settings: Settings) -> None:
     # Embeddings and caches stand for tokens that the mask covers and the ids do not.
     all_ids = all(settings[name] is None for name in ("inputs_embeds", "cache", "past_key_values"))
-    if input_ids is not None and input_ids.dim() == 2 and all_ids:
-        pad_token, end_tokens = settings["pad_token_id"], settings["eos_token_id"]
-        if mask is None:
-            # As in transformers, the pad token marks padding only if it is no end token.
-            pads = pad_token is not None and (end_tokens is None or pad_token not in torch.as_tensor(end_tokens))
-            mask = input_ids != pad_token if pads else torch.ones_like(input_ids)
-        if mask.shape != input_ids.shape:
+    if input_ids is not None and not input_ids.is_floating_point() and input_ids.dim() == 2 and all_ids:
+        if not input_ids.shape[1]:
+            raise ValueError("input_ids is empty, and a prompt needs at least one token")
+        if (mask := settings["attention_mask"]) is not None and mask.shape != input_ids.shape:
             raise ValueError(f"attention_mask must have the shape {list(input_ids.shape)}, got {list(mask.shape)}")
-    _check_padded_on_the_left(mask)
-
-
-def _check_padded_on_the_left(mask: Tensor | None) -> None:
-    if mask is not None and not (mask.numel() and mask[:, -1].all()):
-        raise ValueError('each row must end in a token of its prompt: set the tokenizer\'s padding_side="left"')
-
-
-def _warn_of_early_warpers(processors: list[Any]) -> None:
-    classes = {base.__name__ for processor in processors for base in type(processor).__mro__}
-    for name, warper in _WARPER_CLASSES.items():
-        if warper in classes:
-            warnings.warn(
-                f"{warper} as a processor runs before the temperature and the filters, as it does in "
-                f"model.generate: pass {name}= to run it in its usual place",
-                stacklevel=4,
-            )
 
 
 def _repeat_rows(params: list[SamplingParams], settings: Settings, processors: list[Any]) -> list[SamplingParams]:

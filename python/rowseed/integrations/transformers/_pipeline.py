@@ -9,7 +9,7 @@ from torch import Tensor
 from rowseed import SamplingParams
 
 from ._generate import generate_from
-from ._processor import one_for_each_row
+from ._rows import one_for_each_row
 from ._settings import IN_PARAMS, WARPERS
 
 

@@ -1,5 +1,6 @@
 """Generation that keeps what a trainer needs of each step, and no logits."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +9,16 @@ from torch import Tensor
 
 import rowseed
 from rowseed import RolloutResult, SamplingParams
-from rowseed._core import values
-from rowseed._core.batch import MODES, Mode
+from rowseed._core.batch import Mode
 
 from ._generate import generate_from
+from ._rows import Draw
 from ._run import unfinished_rows
-from ._step import Draw
+from ._settings import Settings
 
 _OUTPUTS = ["return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"]
+# transformers' own settings that change the odds of live tokens before rowseed sees the logits.
+_REWEIGHTINGS = ["sequence_bias", "guidance_scale", "encoder_repetition_penalty", "exponential_decay_length_penalty"]
 
 
 def rollout(
@@ -34,10 +37,15 @@ def rollout(
     gets the end-of-sequence token, with a log-probability of NaN.
 
     Args:
-        model: it, `input_ids`, `params`, `attention_mask` and `generate_kwargs` are as in `generate`.
-        mode: "filtered" is the distribution that the token was drawn from, after the bias, the penalties and every
-            filter. "scaled" and "raw" are as in `rowseed.logprobs`, on the logits before those.
-        kept_width: the `width` for `rowseed.kept_tokens`, or None to record no kept sets.
+        model: a transformers model that can generate.
+        input_ids: [B, P], the prompts, padded on the left; None if the input comes as a keyword.
+        params: one `SamplingParams` for each row.
+        attention_mask: 0 at padding.
+        mode: "filtered" is the distribution that the token was drawn from. "raw" scores the logits before the bias, the
+            penalties and the filters, and "scaled" scores those over `params.temperature`, as a trainer does.
+        kept_width: the most ids that a kept set may have, or None to record none. A larger set is an error. So are, in
+            the "filtered" mode, a finite bias, a penalty and a dynamic temperature, which no replay would apply.
+        **generate_kwargs: as for `generate`, but without its other outputs.
 
     Example:
         >>> from transformers import AutoModelForCausalLM
@@ -47,26 +55,42 @@ def rollout(
         >>> drawn.logprobs.shape, (drawn.kept_tokens == drawn.tokens[..., None]).any(-1)
         (torch.Size([1, 3]), tensor([[True, True, True]]))
     """
-    values.choice("mode", mode, MODES)
-    if kept_width is not None and values.integer("kept_width", kept_width) < 1:
-        raise ValueError(f"kept_width must be at least 1, or None, got {kept_width}")
     if refused := [name for name in _OUTPUTS if generate_kwargs.get(name)]:
         raise ValueError(f"rollout cannot return what {refused[0]} asks for: use generate")
     if attention_mask is not None:
         generate_kwargs["attention_mask"] = attention_mask
+    settings = Settings(model, generate_kwargs)
+    reweighted = [name for name in _REWEIGHTINGS if settings[name] not in (None, 1)]
+    if reweighted and (kept_width or mode != "filtered"):
+        raise ValueError(f"{reweighted[0]} changes the logits, so a replay on the model's would differ: pass None")
 
     def measure(draw: Draw) -> list[Tensor]:
-        if mode == "filtered":
-            logprobs = rowseed.logprobs(draw.logits, draw.tokens, mode=mode, **draw.settings)
-        else:
-            logprobs = rowseed.logprobs(draw.scores, draw.tokens, mode=mode, temperature=draw.settings["temperature"])
-        return [logprobs, *([rowseed.kept_tokens(draw.logits, kept_width, **draw.settings)] if kept_width else [])]
+        if kept_width and mode == "filtered" and any(map(_reweights, draw.batch)):
+            raise ValueError(
+                "a replay of kept sets applies no bias, penalty or dynamic temperature, so its log-probabilities "
+                'would not be the rollout\'s: record mode="scaled" without kept_width'
+            )
+        arguments: dict[str, Any] = {"history": draw.history, "mode": mode, "kept_width": kept_width}
+        drawn = draw.batch.sample_with_logprobs(draw.logits, draw.offset, **arguments)
+        logprobs = drawn.logprobs
+        if mode == "scaled":  # the batch's own come after its bias and penalties
+            temperatures = [own.temperature for own in draw.batch]
+            logprobs = rowseed.logprobs(draw.logits, draw.tokens, mode=mode, temperature=temperatures)
+        return [logprobs] if drawn.kept_tokens is None else [logprobs, drawn.kept_tokens]
 
     tokens, (logprobs, *kept) = record(model, input_ids, params, generate_kwargs, measure)
     ended = tokens < 0
+    if kept and (lost := int(((kept[0][..., 0] < 0) & ~ended & ~logprobs.isnan()).sum())):
+        raise ValueError(f"{lost} kept sets do not fit kept_width={kept_width}: raise it, or set top_k to it")
     return RolloutResult(
         tokens, logprobs.masked_fill(ended, 0), kept[0].masked_fill(ended[..., None], -1) if kept else None
     )
+
+
+def _reweights(params: SamplingParams) -> bool:
+    """A ban only drops tokens, which a kept set shows."""
+    penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty, params.dry_multiplier
+    return any((*penalties, params.dynatemp_range, *(bias for _, bias in params.logit_bias if bias > -math.inf)))
 
 
 def record(

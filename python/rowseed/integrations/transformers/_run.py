@@ -1,14 +1,15 @@
 """What a logits processor is not told: the prompts and the config of the `generate` call that it serves.
 
 transformers hands a processor only ids and scores. They do not show where a prompt ends, which of it is padding, or
-whether scores are being kept, and a model's own `generate` may change all three before it calls the common one. So
-these are read from that call's frame, which is on the stack whenever the processor runs.
+which rows have stopped, and a model's own `generate` may change the prompts before it calls the common one, as
+Whisper's does. `custom_generate` would get all that as arguments, but not the streamer, the tokenizer or the assistant.
+So it is read from the call's frame, which is on the stack whenever the processor runs.
 """
 
 import dataclasses
 import inspect
-import sys
-from types import FrameType
+import traceback
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +20,7 @@ from rowseed.integrations._hooks import moved_hook
 
 TESTED = "5.27"
 
-_GENERATE = "transformers.generation.utils", "generate"
-_LOCALS = {"self", "generation_config", "generation_mode", "input_ids", "model_kwargs", "kwargs"}
+_LOCALS = {"self", "generation_config", "generation_mode", "input_ids", "logits_processor", "model_kwargs", "kwargs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Run:
     prompts: Tensor  # [B, P], with P = 0 if they came as embeddings
     mask: Tensor | None  # wider than P if embeddings or a cache stand for some of the tokens
     has_drafts: bool = False
+    processors: Sequence[Any] = ()  # the caller's
 
     def prompt_mask(self) -> Tensor:
         """[B, P], 0 at padding. A mask ends where the ids end."""
@@ -53,23 +54,23 @@ class Run:
 
 def current_run() -> Run | None:
     """The innermost call on the stack, or None in another decoding loop. An assistant works for the call above it."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _GENERATE:
-            names = frame.f_locals
-            if "input_ids" in names and not names["generation_config"].is_assistant:
-                has_drafts = names["generation_mode"] == "assisted_generation"
-                return Run(names["generation_config"], names["input_ids"], _mask(names), has_drafts)
-        frame = frame.f_back
+    for names in _calls_of("generate"):
+        if "input_ids" in names and not (config := names["generation_config"]).is_assistant:
+            has_drafts = names["generation_mode"] == "assisted_generation"
+            return Run(config, names["input_ids"], _mask(names), has_drafts, names["logits_processor"])
     return None
 
 
 def unfinished_rows() -> Tensor | None:
     """Which rows of the plain decoding loop no stopping criterion has ended yet; None in any other loop."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (_GENERATE[0], "_sample"):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["unfinished_sequences"] != 0
+    return next((names["unfinished_sequences"] != 0 for names in _calls_of("_sample")), None)
+
+
+def _calls_of(method: str) -> Iterator[dict[str, Any]]:
+    """The variables of each call of `GenerationMixin`'s method, innermost first."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == GenerationMixin.__module__:
+            yield frame.f_locals
 
 
 def _mask(names: Any) -> Any:

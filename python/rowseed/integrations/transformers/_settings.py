@@ -1,7 +1,6 @@
 """Which of transformers' generation settings rowseed replaces, applies itself, or refuses. All others pass through."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,12 @@ _OTHER_DECODERS = (
     *("constraints", "force_words_ids", "penalty_alpha", "dola_layers", "watermarking_config", "custom_generate"),
     *("assistant_ensemble_weight", "assistant_tokenizer", "token_healing"),
 )
+
+
+def bias_pairs(sequence_bias: Any) -> set[tuple[Any, ...]]:
+    """A bias on one token becomes an entry of `SamplingParams.logit_bias`."""
+    entries = sequence_bias.items() if isinstance(sequence_bias, dict) else sequence_bias or ()
+    return {(*ids, value) for ids, value in entries}
 
 
 class Settings:
@@ -60,7 +65,7 @@ class Settings:
             if self.keywords.get(name) is not None or (not repeated and self._asked(name, off) is not None):
                 raise ValueError(
                     f"rowseed takes {name} neither as a keyword nor in a generation_config: "
-                    "set it in each row's SamplingParams"
+                    "set it in each row's SamplingParams, as SamplingParams.from_generation_config does"
                 )
         warpers = {name: value for name, off in WARPERS.items() if (value := self._asked(name, off)) is not None}
         for name in "epsilon_cutoff", "eta_cutoff":  # transformers takes any other value for "off"
@@ -71,29 +76,23 @@ class Settings:
             self.keywords.pop(name, None)
             if self.config is not None:
                 setattr(self.config, name, None)
-        if self._has_the_model_s_bias(params):
+        if self._is_bias_in(params):
             self["sequence_bias"] = None
         self["do_sample"], self["num_beams"], self["repetition_penalty"] = False, 1, 1.0
         return warpers
 
-    def _has_the_model_s_bias(self, params: Sequence[SamplingParams]) -> bool:
-        """`from_generation_config` copies it into params, and it must not count twice."""
-        bias = self["sequence_bias"]
-        if not bias or "sequence_bias" in self.keywords or bias != getattr(self._models, "sequence_bias", None):
-            return False
-        pairs = {(*ids, value) for ids, value in (bias.items() if isinstance(bias, dict) else bias)}
-        return all(pairs <= {*own.logit_bias} for own in params)
+    def _is_bias_in(self, params: Sequence[SamplingParams]) -> bool:
+        """`from_generation_config` copies `sequence_bias` into params, and it must not count twice."""
+        pairs = bias_pairs(self["sequence_bias"])
+        shared = [pairs & {*own.logit_bias} for own in params]
+        if any(shared) and any(own != pairs for own in shared):
+            raise ValueError("only some of sequence_bias is in params too: give it all in params, and pass it as None")
+        return any(shared)
 
     def _asked(self, name: str, off: Any) -> Any:
-        """The caller's value, unless it is off. A config is often a copy of the model's, whose values ask nothing."""
+        """The caller's value, unless it is off."""
         value = self.keywords.get(name, getattr(self.config, name, None))
-        if value is None or value == off:
-            return None
-        if name not in self.keywords and value == getattr(self._models, name, None):
-            message = f"{name}={value} in generation_config is the model's own value, and params take its place"
-            warnings.warn(message, stacklevel=1)
-            return None
-        return value
+        return None if value == off else value
 
     def _refuse_other_decoders(self) -> None:
         if self["num_beams"] not in (None, 1):

@@ -1,36 +1,18 @@
 """The last logits processor of rowseed's `generate`, which follows the rows through a model's decoding loops."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-import rowseed
 from rowseed import SamplingParams
-from rowseed._core.constants import GREEDY_BELOW
 
 from ._forcing import LazyForcing
-from ._processor import RowseedLogitsProcessor
+from ._rows import Draw, Rows
 from ._run import Run, current_run
-
-_READ_PROMPTS = {"repetition_penalty": 1, "dry_multiplier": 0, "no_repeat_ngram_size": 0}
-
-
-class Draw(NamedTuple):
-    """One step of all the rows. `rowseed.sample(logits, seed, offset, **settings)` gave `tokens`."""
-
-    length: int  # of the ids before it. A verified position comes after the drafts of that length.
-    scores: Tensor  # before the bias and the penalties
-    tokens: Tensor  # with the end token where there is none
-    logits: Tensor
-    seed: Tensor
-    offset: Tensor
-    settings: dict[str, Any]
-
 
 Watcher = Callable[[Draw], None]
 
@@ -40,7 +22,7 @@ class Step(transformers.LogitsProcessor):
     """Starts anew with each run, since only then are the decoder's prompts known. Whisper makes one for each window."""
 
     params: list[SamplingParams]
-    end_token: int = 0
+    end_tokens: list[int]
     mask: Tensor | None = None  # of the prompts, for a model with a decoding loop of its own
     renormalize: bool = False
     keeps_scores: bool = False
@@ -58,25 +40,23 @@ class Step(transformers.LogitsProcessor):
         run = current_run() or self.run or Run(None, input_ids, self.mask)
         if self.run is None or run.config is not self.run.config:
             self._start(run)
-        if len(input_ids) != len(self._rows):
+        if len(input_ids) != len(self._params):
             self._keep(self._survivors(input_ids))
 
-        keywords = self._processor._before_the_draw(input_ids, scores, self._unseen.to(scores.device))
-        tokens = self._processor._draw(keywords)
-        self._last = input_ids, tokens
-        logits, seed, offset = map(keywords.pop, ("logits", "seed", "offset"))
-        draw = Draw(input_ids.shape[1], scores, tokens, logits, seed, offset, keywords)
+        draw = self._rows.draw(input_ids, scores)
+        self._last = input_ids, draw.tokens
         if self.watch is not None:
             self.watch(draw)
 
-        keeps_scores = self.keeps_scores if run.config is None else run.keeps_scores
-        if not keeps_scores:
-            return LazyForcing.of(tokens, scores)
-        reported = _reported(draw).log_softmax(-1) if self.renormalize else _reported(draw)
+        if not (self.keeps_scores if run.config is None else run.keeps_scores):
+            return LazyForcing.of(draw.tokens, scores)
+        reported = draw.batch.processed_logits(scores, draw.offset, history=draw.history)
+        if self.renormalize:
+            reported = reported.log_softmax(-1)
         if run.has_drafts or run.config is None:  # these loops keep copies, which `generate` replaces at the end
-            self.scores[input_ids.shape[1]] = reported
-            return LazyForcing.of(tokens, scores)
-        return LazyForcing.of(tokens, scores, reported)
+            self.scores[draw.length] = reported
+            return LazyForcing.of(draw.tokens, scores)
+        return LazyForcing.of(draw.tokens, scores, reported)
 
     def _start(self, run: Run) -> None:
         rows = list(range(len(self.params)))
@@ -86,20 +66,19 @@ class Step(transformers.LogitsProcessor):
                 rows = rows + rows[:1] * (len(self.params) - len(rows))
         if len(run.prompts) != len(rows):
             raise ValueError(f"the model decodes {len(run.prompts)} rows, but params gives {len(rows)}")
-        self.run, self._rows, self._mask = run, rows, run.prompt_mask()
+        if run.mask is not None and not run.mask[:, -1].all():
+            raise ValueError('each row must end in a token of its prompt: set the tokenizer\'s padding_side="left"')
+        self.run, self._params, self._mask = run, [self.params[row] for row in rows], run.prompt_mask()
         self._unseen = run.lengths() - self._mask.sum(1)  # the tokens that embeddings or a cache stand for
-        asked = [
-            name for name, off in _READ_PROMPTS.items() if any(getattr(self.params[row], name) != off for row in rows)
-        ]
-        if asked and self._unseen.any():
-            warnings.warn(f"{asked[0]} counts only those tokens of a prompt that come as ids", stacklevel=1)
+        for own, unseen in zip(self._params, self._unseen.tolist(), strict=True):
+            if unseen > 0 and (name := _reader_of_the_prompt(own, run.config)):
+                raise ValueError(f"{name} reads the prompt: pass all its ids too, beside the embeddings or the cache")
         self._keep(list(range(len(rows))))
 
     def _keep(self, places: list[int]) -> None:
-        self._rows = [self._rows[place] for place in places]
+        self._params = [self._params[place] for place in places]
         self._mask, self._unseen = self._mask[places], self._unseen[places]
-        params = [self.params[row] for row in self._rows]
-        self._processor = RowseedLogitsProcessor(params, self._mask, eos_token_id=self.end_token)
+        self._rows = Rows(self._params, self._mask, self.end_tokens, self._unseen)
 
     def _survivors(self, input_ids: Tensor) -> list[int]:
         """Where each row was at the last step, known by its tokens. Rows that are equal so far keep their order."""
@@ -110,15 +89,17 @@ class Step(transformers.LogitsProcessor):
         rows = [tuple(row) for row in input_ids.tolist()]
         if any(rows.count(row) != len(places.get(row, ())) for row in rows):
             raise ValueError(
-                f"the model went from {len(self._rows)} rows to {len(rows)}, and their tokens do not show "
+                f"the model went from {len(self._params)} rows to {len(rows)}, and their tokens do not show "
                 "whose seed each has: generate these prompts one at a time"
             )
         return [places[row].pop(0) for row in rows]
 
 
-def _reported(draw: Draw) -> Tensor:
-    """The logits over the temperature, with -inf outside the kept set. Greedy rows stay as they are."""
-    temperature = draw.settings["temperature"][:, None]
-    return torch.where(
-        temperature < GREEDY_BELOW, draw.logits, rowseed.filter_logits(draw.logits, **draw.settings) / temperature
-    )
+def _reader_of_the_prompt(params: SamplingParams, config: Any) -> str | None:
+    reads = {
+        "repetition_penalty": params.repetition_penalty != 1,
+        "penalty_last_n": params.penalty_last_n and (params.frequency_penalty or params.presence_penalty),
+        "dry_multiplier": params.dry_multiplier,
+        "no_repeat_ngram_size": params.no_repeat_ngram_size or getattr(config, "no_repeat_ngram_size", None),
+    }
+    return next((name for name, is_on in reads.items() if is_on), None)
