@@ -140,7 +140,7 @@ def latency(session: Session) -> None:
             own = {"integers": subject.cold.sampler(_with_integers(setting)), "tensors": subject.rowseed(setting)}
             times = subject.time(setting, {"argmax": subject.cold.sampler(lambda x: x.argmax(-1)), **own}, 0.4)
             figures = {f"{name}, µs": Figure(times[name].median) for name in ("argmax", *own)}
-            figures |= {f"{name} / argmax": at_most(ratio(times, name, "argmax"), 1) for name in own}
+            figures |= {f"{name} / argmax": at_most(ratio(times, name, "argmax"), 0.9) for name in own}
             subject.add(setting, figures, times)
 
 

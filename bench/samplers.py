@@ -19,6 +19,7 @@ from .workloads import Unavailable, Workload
 
 CPU = torch.device("cpu")
 _HISTORY, _PEER_ROWS = 512, 12
+_WORKLOADS = [Workload(kind, dtype=dtype) for dtype in workloads.DTYPES[::-1] for kind in ("normal", "peaked", "real")]
 _ALONE: dict[str, dict[str, Any]] = {
     "typical 0.9": {"typical_p": 0.9},
     "epsilon 3e-4": {"epsilon_cutoff": 3e-4},
@@ -30,6 +31,10 @@ _ALONE: dict[str, dict[str, Any]] = {
     "DRY 0.8": {"dry_multiplier": 0.8},
     "no-repeat 3-gram": {"no_repeat_ngram_size": 3},
     "repetition 1.1, last 64": {"repetition_penalty": 1.1, "penalty_last_n": 64},
+}
+_READS = {
+    **{"typical 0.9": 8, "epsilon 3e-4": 2.5, "eta 3e-4": 5, "top-h 0.4": 5, "top-n-sigma 1": 3, "XTC 0.5, 0.1": 2.5},
+    **{"dynamic temperature 1 ± 0.5": 5, "DRY 0.8": 2.3, "no-repeat 3-gram": 2.3, "repetition 1.1, last 64": 2.3},
 }
 
 
@@ -51,11 +56,10 @@ def _step(subject: Subject, params: SamplingParams, history: Tensor) -> Sampler:
 
 def _alone(session: Session) -> None:
     session.begin("samplers", f"A whole step with one sampler and a history of {_HISTORY} tokens; and audit_tokens.")
-    for subject in session.subjects([Workload(kind) for kind in ("normal", "peaked", "real")], CPU):
-        history = _history(subject.workload.batch)
+    for subject in session.subjects(_WORKLOADS, CPU):
+        history, judged = _history(subject.workload.batch), subject.workload.dtype is torch.float32
         cases = {
-            name: (_step(subject, SamplingParams(seed=0, **own), history), 12 if "typical_p" in own else 5)
-            for name, own in _ALONE.items()
+            name: (_step(subject, SamplingParams(seed=0, **own), history), _READS[name]) for name, own in _ALONE.items()
         }
         for setting in workloads.TEMPERATURE, workloads.TOP_K_TOP_P, workloads.TOP_P:
             keywords = workloads.arguments(setting, len(history))
@@ -63,8 +67,8 @@ def _alone(session: Session) -> None:
             audit = functools.partial(rowseed.audit_tokens, tokens=drawn, **keywords)
             cases[f"audit, {setting}"] = subject.cold.sampler(audit), 3
         for name, (sampler, target) in cases.items():
-            times = subject.time(name, {"rowseed": sampler}, 0.5)
-            subject.add(name, {"reads": at_most(ratio(times, "rowseed"), target)}, times)
+            times = subject.time(name, {"rowseed": sampler}, 0.3)
+            subject.add(name, {"reads": at_most(ratio(times, "rowseed"), target if judged else None)}, times)
 
 
 def _chain(session: Session) -> None:
@@ -75,17 +79,19 @@ def _chain(session: Session) -> None:
         session.leave_out(llama_cpp.NAME, reason)
         llama = None
     params = SamplingParams.from_llama_cpp({"xtc_probability": 0.5, "dry_multiplier": 0.8}, seed=0, dry_breakers=[7])
-    for subject in session.subjects([Workload(kind) for kind in ("normal", "peaked", "real")], CPU):
+    for subject in session.subjects(_WORKLOADS, CPU):
         history = _history(subject.workload.batch)
         contenders = {"rowseed": _step(subject, params, history)}
-        if llama:
+        judged = subject.workload.dtype is torch.float32
+        if llama and judged:
             session.report.environment["versions"][llama_cpp.NAME] = llama.version
             rows = params.split(len(history))
             contenders[llama_cpp.NAME] = llama.sampler(subject.cold, rows, _PEER_ROWS, history[0].tolist())
         times = subject.time("the chain", contenders, 1.5)
         figures = {f"{name}, reads": Figure(ratio(times, name)) for name in contenders}
-        if llama:
-            figures["speed-up"] = at_least(ratio(times, llama_cpp.NAME, "rowseed"), 2)
+        figures["rowseed, reads"] = at_most(ratio(times, "rowseed"), 2.5 if judged else None)
+        if llama_cpp.NAME in times:
+            figures["speed-up"] = at_least(ratio(times, llama_cpp.NAME, "rowseed"), 6)
         subject.add("the chain", figures, times)
 
 

@@ -1,6 +1,6 @@
 """The suites of `rowseed bench`."""
 
-from . import cpu_growth, cpu_speed, overview, samplers, training
+from . import cpu_growth, cpu_speed, overview, samplers, steps, training
 from .script import Suite
 
 SUITES: dict[str, tuple[Suite, str]] = {
@@ -9,6 +9,7 @@ SUITES: dict[str, tuple[Suite, str]] = {
     "worst": (cpu_speed.worst, "inputs built to defeat pruning"),
     "peers": (cpu_speed.peers, "beside torch and, if llama-cli is on PATH, llama.cpp"),
     "logprobs": (cpu_speed.logprobs, "log-probabilities and their gradient, beside log_softmax"),
+    "steps": (steps.steps, "a whole step with a bias, penalties, DRY and XTC"),
     "samplers": (samplers.samplers, "typical, XTC, DRY and the others, and the audit"),
     "training": (training.training, "entropy, and log-probabilities from hidden states (takes minutes)"),
     "latency": (cpu_speed.latency, "one row, beside argmax"),

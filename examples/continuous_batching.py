@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rowseed import NO_TOKEN, SamplingBatch, SamplingParams
+import rowseed
+from rowseed import NO_TOKEN, History, SamplingBatch, SamplingParams
 
-VOCAB, END, MAX_PROMPT, MAX_OUTPUT = 512, 0, 8, 24
+VOCAB, END, LONGEST, MAX_OUTPUT = 512, 0, 32, 24
 
 
 @dataclass(eq=False)
@@ -16,6 +17,7 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     output: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     failed: bool = False
 
 
@@ -29,12 +31,13 @@ class Engine:
         self.running: dict[int, Request] = {}
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
-        # All that `forward` reads or returns. These never move or change shape, so a CUDA graph can hold them.
-        self.inputs = torch.full((rows, 3 + MAX_PROMPT + MAX_OUTPUT), -1, device=device)
-        self.tokens = torch.empty(rows, dtype=torch.int64, device=device)
+        # All that `forward` reads. These never move or change shape, so a CUDA graph can hold them.
+        self.tokens = torch.zeros(slots, LONGEST, dtype=torch.int32, device=device)  # a prompt, and then its output
+        self.prompt_lengths = torch.zeros(slots, dtype=torch.int32, device=device)
+        self.rows = torch.full((2, rows), -1, device=device)  # each row's slot and offset
         self.launch = self.forward
         if device == "cuda":
-            self.forward()  # compiles the kernels
+            rowseed.warm_up(device, dtype=self.model.dtype, vocab_size=VOCAB)  # a capture cannot load a kernel
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self.forward()
@@ -42,9 +45,17 @@ class Engine:
 
     def forward(self) -> None:
         """No host sync, and no state. A padding row has the slot -1, and gets NO_TOKEN."""
-        slot, offset, last_token = self.inputs[:, :3].unbind(1)
-        prompts, outputs = self.inputs[:, 3:].split([MAX_PROMPT, MAX_OUTPUT], 1)
-        self.batch.step(self.model[last_token], prompts, outputs, offset, slot, out=self.tokens)
+        slot, offset = self.rows
+        logits = self.model[self.tokens[slot, offset - 1]]
+        history = History.by_slot(self.tokens, self.prompt_lengths)
+        self.drawn = self.batch.sample_with_logprobs(logits, offset, slot, history=history)
+
+    def admit(self, slot: int, request: Request) -> None:
+        """The graph serves this request too, whichever samplers it has."""
+        so_far = request.prompt + request.output
+        self.running[slot], self.batch[slot] = request, request.params
+        self.tokens[slot, : len(so_far)] = torch.tensor(so_far)
+        self.prompt_lengths[slot] = len(request.prompt)
 
     def preempt(self, slot: int) -> None:
         """There is no generator to save: the request's length says where its noise goes on."""
@@ -54,23 +65,22 @@ class Engine:
     def step(self, scheduler: random.Random) -> None:
         for slot in range(len(self.batch)):
             if slot not in self.running and self.waiting:
-                self.running[slot] = self.waiting.popleft()
-                self.batch[slot] = self.running[slot].params
-        scheduled = scheduler.sample(list(self.running.items()), min(len(self.running), len(self.tokens)))
-
-        staged = torch.full(self.inputs.shape, -1)
-        for row, (slot, request) in enumerate(scheduled):
-            so_far = request.prompt + request.output
-            padding = [-1] * (MAX_PROMPT - len(request.prompt))
-            values = [slot, len(so_far), so_far[-1], *padding, *so_far]
-            staged[row, : len(values)] = torch.tensor(values)
-        self.inputs.copy_(staged)
+                self.admit(slot, self.waiting.popleft())
+        width = self.rows.shape[1]
+        scheduled = scheduler.sample(list(self.running.items()), min(len(self.running), width))
+        rows = [(slot, len(request.prompt) + len(request.output)) for slot, request in scheduled]
+        self.rows.copy_(torch.tensor(rows + [(-1, 0)] * (width - len(rows))).T)
         self.launch()
 
-        for (slot, request), token in zip(scheduled, self.tokens.tolist(), strict=False):
+        for (slot, offset), token, logprob in zip(
+            rows, self.drawn.tokens.tolist(), self.drawn.logprobs.tolist(), strict=False
+        ):
+            request = self.running[slot]
             request.failed = token == NO_TOKEN
             if not request.failed:
+                self.tokens[slot, offset] = token
                 request.output.append(token)
+                request.logprobs.append(logprob)
             if token in (NO_TOKEN, END) or len(request.output) == MAX_OUTPUT:
                 del self.running[slot]
             elif scheduler.random() < 0.1:  # as if the KV cache were full
@@ -91,6 +101,9 @@ def make_requests() -> list[Request]:
         SamplingParams(seed=2, top_p=0.9, repetition_penalty=1.3),
         SamplingParams(seed=3, min_p=0.05, frequency_penalty=0.5, logit_bias={END: 5.0}),
         SamplingParams(seed=4, temperature=0),
+        SamplingParams(
+            seed=5, dry_multiplier=0.8, xtc_probability=0.5, logit_bias={END: 9.0}, min_tokens=6, end_tokens=[END]
+        ),
     ]
     return [Request([7, 8, 9][: i + 1], params) for kind in kinds for i, params in enumerate(kind.split(3))]
 

@@ -20,6 +20,7 @@ from rowseed._backends import BackendName, known_rows
 
 from .. import timing, workloads
 from ..session import Session
+from ..steps import REQUESTS
 from ..workloads import MIXED, Workload
 from .candidates import Candidate, reference
 from .tally import Tally, Trial, assert_same
@@ -30,6 +31,27 @@ _COMPARED_ROWS = 512  # the last ones, of a batch too large for the CPU
 
 def _penalties(logits: Tensor, ids: Tensor, backend: BackendName, temperature: Tensor, **unused: Tensor) -> Tensor:
     return rowseed.apply_penalties(logits, ids, ids, repetition=1.2, frequency=temperature, backend=backend)
+
+
+@functools.cache
+def slots(device: torch.device) -> rowseed.SamplingBatch:
+    """Made once, so that a captured call holds no copy from the host."""
+    others: list[dict[str, Any]] = [
+        {"typical_p": 0.9, "no_repeat_ngram_size": 2},
+        {"dynatemp_range": 0.5, "top_h": 0.9},
+    ]
+    settings = [{**own, "logit_bias": {1: 2.0} if "logit_bias" in own else {}} for own in (*REQUESTS.values(), *others)]
+    return rowseed.SamplingBatch([rowseed.SamplingParams(seed=n, **own) for n, own in enumerate(settings)], device)
+
+
+def _step(method: str, **keywords: Any) -> Callable[..., object]:
+    def call(logits: Tensor, ids: Tensor, offset: Tensor, backend: BackendName, **unused: Tensor) -> object:
+        batch = slots(logits.device)
+        given = (logits[:, None].expand(-1, 3, -1), ids[:, :2]) if method == "verify_draft" else (logits,)
+        history = rowseed.History(ids, ids[:, :3])
+        return getattr(batch, method)(*given, offset, offset % len(batch), history=history, backend=backend, **keywords)
+
+    return call
 
 
 # Each takes `backend=` and the keywords from `inputs`.
@@ -44,6 +66,9 @@ OPERATIONS: dict[str, Callable[..., object]] = {
     "kept_mask": lambda ids, seed, offset, **rest: rowseed.kept_mask(**rest),
     "filter_logits": lambda ids, seed, offset, **rest: rowseed.filter_logits(**rest),
     "apply_penalties": _penalties,
+    "step": _step("sample"),
+    "step_with_logprobs": _step("sample_with_logprobs", top_n=5),
+    "step_with_drafts": _step("verify_draft"),
 }
 
 
@@ -66,15 +91,19 @@ def answers(session: Session, candidate: Candidate) -> None:
 
 def known_trials(session: Session, candidate: Candidate) -> Iterator[Trial]:
     """What the backend leaves to Triton is not tried: Triton's faults and its compiler's time are another job's."""
-    scores = candidate.offers("scores")
+    alone = not candidate.offers("scores")
 
-    def trial(row: dict[str, Any]) -> None:
-        row = row if scores else {**row, "logprobs": {}}
-        wrong = list(known_answers.mismatches(row, candidate.backend, candidate.device))
+    def trial(row: dict[str, Any], dtype: torch.dtype) -> None:
+        wrong = list(known_answers.mismatches(row, candidate.backend, candidate.device, dtype, draws_only=alone))
         assert not wrong, "; ".join(wrong)
 
-    for number, row in session.few(list(enumerate(known_rows.load()["rows"], 1))):
-        yield f"row {number}", functools.partial(trial, row)
+    rows = session.few(list(enumerate(known_rows.load()["rows"], 1)))
+    # Triton would compile again for each dtype, which `large` and `random` have it do.
+    for dtype in session.few((torch.float32, torch.bfloat16, torch.float16)[: 3 if alone else 1]):
+        for number, row in rows:
+            logits = known_rows.row_logits(row)
+            if torch.allclose(logits.to(dtype).float(), logits, rtol=0, atol=0, equal_nan=True):
+                yield f"row {number}, {dtype}", functools.partial(trial, row, dtype)
 
 
 def jax_answers(session: Session) -> None:

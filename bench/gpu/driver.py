@@ -33,8 +33,10 @@ class Phase(NamedTuple):
 PHASES = (
     Phase("answers-cuda", 0.15),
     Phase("targets-cuda", 0.25, timed=True),
+    Phase("steps-cuda", 0.15, timed=True),
     Phase("answers-triton", 0.3),
     Phase("targets-triton", 0.25, timed=True),
+    Phase("steps-triton", 0.15, timed=True),
     Phase("peers-cuda", 0.25, timed=True),
     Phase(
         "warm_up-auto graphs-cuda graphs-triton large-cuda large-triton random-cuda random-triton answers-torch "
@@ -54,7 +56,7 @@ _SANITIZERS = ("memcheck", "racecheck")
 # Triton compiles one kernel at a time. So during the build, each of these parts of startup.py gets a process.
 COMPILED_AHEAD = (
     *("answers", "sample", "sample_with_logprobs", "logprobs", "count_kept", "kept_mask", "filter_logits"),
-    *("verify_draft", "apply_penalties", "sweep", "peers"),
+    *("verify_draft", "apply_penalties", "step", "step_with_logprobs", "step_with_drafts", "sweep", "peers"),
 )
 
 

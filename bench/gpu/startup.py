@@ -51,6 +51,7 @@ def warm_up(session: Session, candidate: Candidate) -> None:
         session.add({"check": "cost"}, {"chose": name, "seconds": time.perf_counter() - start})
         assert name == "cuda", f"it chose {name}: {'; '.join(str(warning.message) for warning in caught)}"
 
+    checks.slots(candidate.device)  # a capture cannot fill them
     Tally(session, "choice").run([("warm_up", choose)])
     Tally(session, "captures").run(
         (name, functools.partial(checks.compare_replays, call, tensors, candidate))

@@ -19,7 +19,7 @@ from rowseed import _backends
 from .. import jax_speed, plot
 from ..session import Session
 from ..workloads import Unavailable
-from . import checks, peers, speed, startup
+from . import checks, peers, speed, startup, steps
 from .candidates import Candidate
 from .jobs import DEADLINE, STOPPED_EARLY
 
@@ -36,6 +36,11 @@ def _machine(session: Session, site: Path) -> None:
     for command in (["nvidia-smi"], ["nvcc", "--version"]):  # for the log
         if shutil.which(command[0]):
             subprocess.run(command, check=False)
+
+
+def _beside_peers(session: Session, candidate: Candidate) -> None:
+    steps.beside_peers(session, candidate)
+    peers.batches(session, candidate)
 
 
 def main(words: list[str] | None = None) -> None:
@@ -60,9 +65,10 @@ def main(words: list[str] | None = None) -> None:
         "memcheck": lambda session, candidate: checks.sanitized(session, candidate, stage),
         "racecheck": lambda session, candidate: checks.sanitized(session, candidate, stage),
         "targets": speed.targets,
+        "steps": steps.steps,
         "sweep": speed.sweep,
         "worst": speed.worst,
-        "peers": peers.batches,
+        "peers": _beside_peers,
         "workloads": peers.other_workloads,
     }
     if backend == "jax":

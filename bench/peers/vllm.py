@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -24,6 +25,7 @@ from ..workloads import Unavailable
 
 NAME = "vLLM"
 _KERNELS = ("v1.worker.gpu.sample.gumbel", "v1.worker.gpu.sample.min_p", "v1.sample.ops.topk_topp_triton")
+_EDITS = ("v1.worker.gpu.sample.logit_bias", "v1.worker.gpu.sample.penalties")
 _HELPERS = ("model_executor.warmup.jit_warmup", "utils.math_utils")
 
 
@@ -52,7 +54,43 @@ def _load(device: torch.device) -> list[ModuleType]:
     return [import_module(f"vllm.{name}") for name in _KERNELS]
 
 
-def contender(params: list[SamplingParams], device: torch.device, vocab: int) -> Contender:
+def editor(params: list[SamplingParams], tokens: Tensor, prompt_length: int, vocab: int) -> Callable[[Tensor], Tensor]:
+    """A float32 copy with the bias and the penalties. The engine counts a request's tokens once, when it arrives."""
+    device, rows = tokens.device, len(params)
+    _load(device)
+    # Only the engine's classes around the kernels use these.
+    _stub("vllm.sampling_params", SamplingParams=None)
+    _stub("vllm.utils.torch_utils", async_tensor_h2d=None)
+    _stub("vllm.v1.worker.gpu.buffer_utils", StagedWriteTensor=None, UvaBackedTensor=None)
+    interface = dict.fromkeys(("LogitsContext", "LogitsProcessor", "LogitsProcRequestState"), object)
+    _stub("vllm.v1.worker.gpu.sample.logits_processor.interface", **interface)
+    logit_bias, penalties = (import_module(f"vllm.{name}") for name in _EDITS)
+
+    integers = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+    slots, zeros = integers(range(rows)), integers([0] * rows)
+    seen, counts = tokens.new_zeros((rows, -(-vocab // 32))), tokens.new_zeros((rows, vocab))
+    lengths = (integers([length] * rows) for length in (prompt_length, tokens.shape[1]))
+    penalties.bincount(slots.long(), tokens, *lengths, seen, counts, tokens.shape[1])
+    names = "repetition_penalty", "frequency_penalty", "presence_penalty"
+    amounts = [torch.tensor([getattr(row, name) for row in params], device=device) for name in names]
+    bias = (
+        integers([len(row.logit_bias) for row in params]),
+        integers([[token for token, _ in row.logit_bias] for row in params]),
+        torch.tensor([[value for _, value in row.logit_bias] for row in params], device=device),
+    )
+
+    def edit(logits: Tensor) -> Tensor:
+        logits = logits.to(torch.float32, copy=True)
+        logit_bias.apply_logit_bias(
+            logits, slots, zeros, zeros, zeros[:, None], *bias, zeros, zeros, zeros, zeros[:, None]
+        )
+        penalties.apply_penalties(logits, slots, zeros, zeros, *amounts, seen, counts)
+        return logits
+
+    return edit
+
+
+def contender(params: list[SamplingParams], device: torch.device, vocab: int, in_place: bool = False) -> Contender:
     """Skips each step that no row needs, as the engine does."""
     gumbel, min_p, top = _load(device)
     batch = SamplingBatch(params, device, max_logit_bias=0)
@@ -67,7 +105,7 @@ def contender(params: list[SamplingParams], device: torch.device, vocab: int) ->
 
     def sample(logits: Tensor) -> object:
         if scales or has_min_p or top_k is not None or top_p is not None:
-            logits = logits.to(torch.float32, copy=True)  # the kernels work in place
+            logits = logits.to(torch.float32, copy=not in_place)  # the kernels work in place
         if scales:
             gumbel.apply_temperature(logits, slots, table["temperature"])
         if has_min_p:

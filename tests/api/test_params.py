@@ -13,7 +13,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.rows import normal
-from support.targets import assert_same
 
 import rowseed
 from rowseed import SamplingBatch, SamplingParams
@@ -129,8 +128,7 @@ def test_json_as_editors_save_it(encoding):
 def test_a_batch_gives_each_request_the_results_of_its_own_settings(params):
     logits, history = normal(len(params), 40), torch.tensor([[1, 2, 2]] * len(params))
     batch = SamplingBatch(params, "cpu")
-    penalised = batch.apply_penalties(logits, history[:, :1], history[:, 1:])
-    tokens = batch.sample(penalised, 3)
+    tokens = batch.step(logits, history[:, :1], history[:, 1:], 3)
     for row, p in enumerate(params):
         alone = rowseed.apply_penalties(
             logits[row, None],
@@ -142,19 +140,18 @@ def test_a_batch_gives_each_request_the_results_of_its_own_settings(params):
             bias_tokens=torch.tensor([[token for token, _ in p.logit_bias]], dtype=torch.int64),
             bias_values=torch.tensor([[value for _, value in p.logit_bias]]),
         )
-        assert_same(penalised[row], alone[0])
-        settings = {name: getattr(p, name) for name in batch.settings}
+        settings = {name: getattr(p, name) for name in ("temperature", "top_k", "top_p", "min_p", "filter_order")}
         assert tokens[row] == rowseed.sample(alone, p.seed, 3, **settings)
 
 
 def test_a_slot_is_replaced_in_place():
     with torch.inference_mode():
         batch = SamplingBatch([SamplingParams(seed=0, logit_bias={5: 100})] * 3, "cpu")
-    seeds, top_k = batch.seed, batch.settings["top_k"]
+    seeds, top_k = batch.seed, batch._slots.columns["top_k"]
     batch[1] = arrival = SamplingParams(seed=2**64 - 1, top_k=4)
     assert (seeds.tolist(), top_k.tolist(), batch[1]) == ([0, -1, 0], [0, 4, 0], arrival)
     logits, index, none = torch.zeros(3, 40), torch.tensor([1, 0, -1]), torch.zeros(3, 0, dtype=torch.int64)
-    tokens = batch.sample(batch.apply_penalties(logits, none, none, index), 0, index)
+    tokens = batch.step(logits, none, none, 0, index)
     assert tokens.tolist() == [rowseed.sample(logits[:1], -1, 0, top_k=4), 5, rowseed.NO_TOKEN]
 
 
@@ -164,7 +161,11 @@ def test_a_copy_of_a_batch_has_working_slots_of_its_own(duplicate):
     with torch.inference_mode():
         other = duplicate(batch)
     other[0] = SamplingParams(seed=3, top_k=4, logit_bias=dict.fromkeys(range(400), 1))
-    assert (other.seed.tolist(), other.settings["top_k"].tolist(), batch.seed.tolist()) == ([3, 2], [4, 0], [1, 2])
+    assert (other.seed.tolist(), other._slots.columns["top_k"].tolist(), batch.seed.tolist()) == (
+        [3, 2],
+        [4, 0],
+        [1, 2],
+    )
     assert b"rowseed._" not in pickle.dumps(batch)
 
 
@@ -177,5 +178,5 @@ def test_a_batch_refuses_what_does_not_fit():
         batch[0] = SamplingParams(logit_bias={1: 1, 2: 2})
     with pytest.raises(TypeError, match=r"params\[0\] must be a SamplingParams, got dict"):
         SamplingBatch([{"seed": 1}], "cpu")
-    with pytest.raises(ValueError, match="must have length 3"):
+    with pytest.raises(ValueError, match="a row for each of the 2 slots, got 3"):
         batch.sample(torch.zeros(3, 5), 0)

@@ -43,9 +43,8 @@ def llama():
 def own(params):
     """What rowseed draws from: logits over the temperature, and -inf outside the kept set."""
     logits, history = real_rows()
-    keywords = SamplingBatch([params] * len(logits), "cpu")._before_the_draw(logits, history, history[:, :0], 0)
-    del keywords["seed"], keywords["offset"]
-    return rowseed.filter_logits(**keywords) / keywords["temperature"][:, None]
+    batch = SamplingBatch([params] * len(logits), "cpu")
+    return batch.processed_logits(logits, 0, history=rowseed.History(history, history[:, :0]))
 
 
 def assert_like(original, params):

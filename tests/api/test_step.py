@@ -13,8 +13,6 @@ from support.targets import assert_same
 
 import rowseed
 from rowseed import SamplingBatch, SamplingParams, filters
-from rowseed._api import sampling_batch
-from rowseed._core import ops
 
 
 def step(params, logits, prompt=(), output=(), offset=0, **keywords):
@@ -29,9 +27,8 @@ def drawn(probabilities, draws=300, **settings):
 
 
 @pytest.mark.parametrize("number", range(12))
-def test_no_request_changes_another_s_token(number, monkeypatch):
+def test_no_request_changes_another_s_token(number):
     cases = Cases(number, max_vocab=2049)
-    monkeypatch.setattr(sampling_batch, "_EDITED_LOGITS", 2 * cases.vocab)  # so that the rows go in several parts
     params, logits, history = [cases.params() for _ in range(9)], cases.normal(9, cases.vocab) * 3, cases.ids(9, 30)
     prompts, outputs, offsets, before = history[:, :20], history[:, 20:], torch.arange(9), logits.clone()
     alone = [
@@ -41,7 +38,7 @@ def test_no_request_changes_another_s_token(number, monkeypatch):
     assert SamplingBatch(params, "cpu").step(logits, prompts, outputs, offsets).tolist() == alone
 
     batch, slots = (
-        SamplingBatch([cases.params() for _ in range(12)], "cpu"),
+        SamplingBatch([cases.params() for _ in range(12)], "cpu", max_logit_bias=700),
         torch.tensor(cases.random.sample(range(12), 9)),
     )
     for slot, own in zip(slots.tolist(), params, strict=True):
@@ -49,24 +46,6 @@ def test_no_request_changes_another_s_token(number, monkeypatch):
     slots[4], alone[4], out = -1, rowseed.NO_TOKEN, torch.empty(9, dtype=torch.int64)
     assert batch.step(logits, prompts, outputs, offsets, slots, out=out) is out and out.tolist() == alone
     assert torch.equal(logits, before)
-
-
-def test_a_request_of_the_first_release_keeps_its_tokens():
-    own = dict(top_k=30, top_p=0.8, min_p=0.02, repetition_penalty=1.3, presence_penalty=0.5, logit_bias={3: 4})
-    params = [
-        SamplingParams(seed=n, filter_order=["top_k_first", "min_p_first", "joint"][n % 3], **own) for n in range(60)
-    ]
-    batch, logits, history = SamplingBatch(params, "cpu"), normal(60, 50), torch.arange(20).expand(60, -1)
-    expected = batch.sample(batch.apply_penalties(logits, history[:, :9], history[:, 9:]), 5)
-    assert_same(batch.step(logits, history[:, :9], history[:, 9:], 5), expected)
-
-
-def test_a_plain_request_makes_only_the_fused_call(monkeypatch):
-    batch, none = SamplingBatch([SamplingParams(typical_p=0.5, dry_multiplier=1)], "cpu"), torch.zeros(1, 0).long()
-    batch[0] = SamplingParams(seed=3, top_p=0.9, temperature=0.7)
-    for name in "narrow", "penalise_repeats", "apply_penalties":
-        monkeypatch.delattr(ops, name)
-    assert batch.step(normal(1, 99), none, none, 0) == rowseed.sample(normal(1, 99), 3, 0, top_p=0.9, temperature=0.7)
 
 
 def test_the_order_decides():
@@ -103,26 +82,13 @@ def test_one_token_repeated_for_long_is_penalised_and_stays_live():
     assert step(params, torch.tensor([[-math.inf, 0.0]]), history) == 1
 
 
-def test_the_calls_that_would_leave_a_sampler_out_refuse():
-    batch, none = SamplingBatch([SamplingParams(), SamplingParams(top_h=0.5)], "cpu"), torch.zeros(2, 0).long()
-    for call in (
-        lambda: batch.sample(normal(2, 9), 0),
-        lambda: batch.settings,
-        lambda: batch.apply_penalties(normal(2, 9), none, none),
-    ):
-        with pytest.raises(ValueError, match=r"slot 1 has samplers.*use SamplingBatch.step"):
-            call()
-    batch[1] = SamplingParams()
-    assert batch.sample(normal(2, 9), 0).min() >= 0
-
-
-def test_a_captured_step_refuses_a_request_that_it_cannot_serve():
-    batch = SamplingBatch([SamplingParams(seed=1, typical_p=0.5)] * 2, "cpu")
-    batch._schedule.captured = True
-    batch[0] = SamplingParams(eta_cutoff=0.1, presence_penalty=1)
-    with pytest.raises(ValueError, match="before you capture it"):
-        batch[1] = SamplingParams(seed=2, dry_multiplier=1)
-    assert batch[1].seed == batch.seed[1] == 1
+@pytest.mark.parametrize("settings", [{"top_h": 0.5}, {"logit_bias": {1: 2}}, {"presence_penalty": 1}])
+def test_settings_refuses_to_leave_anything_out(settings):
+    batch = SamplingBatch([SamplingParams(), SamplingParams(**settings)], "cpu")
+    with pytest.raises(ValueError, match=r"slot 1 has .*use SamplingBatch.sample"):
+        _ = batch.settings
+    batch[1] = SamplingParams(top_k=5, repetition_penalty=2, penalty_last_n=0)  # a window of no tokens is off
+    assert batch.settings["top_k"].tolist() == [0, 5]
 
 
 def test_a_step_compiles_whole():
@@ -161,8 +127,3 @@ def test_every_sampler_is_stored(number):
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         SamplingParams(**settings)
-
-
-def test_a_window_of_no_tokens_turns_the_penalties_off_outside_a_step_too():
-    batch = SamplingBatch([SamplingParams(repetition_penalty=2, presence_penalty=1, penalty_last_n=0)], "cpu")
-    assert batch.apply_penalties(torch.ones(1, 2), torch.tensor([[0]]), torch.tensor([[1]])).tolist() == [[1, 1]]

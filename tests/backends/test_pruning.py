@@ -10,6 +10,7 @@ from support import rows
 from support.cases import DTYPES
 from support.targets import REFERENCE, assert_same
 
+from rowseed import SamplingParams
 from rowseed._backends.reference import stream
 
 
@@ -86,3 +87,19 @@ def test_top_k_whose_tokens_crowd_into_few_blocks_or_tie_across_many(tuned, top_
     ids = torch.arange(4100.0)
     logits = torch.stack([ids, (ids % 32 == 31).float(), ids // 32 % 3])
     compare(tuned, "count_kept" if tuned.name == "cuda" else "kept_mask", logits, top_k=top_k, top_p=0.999)
+
+
+@pytest.mark.parametrize("name", ["epsilon_cutoff", "eta_cutoff", "xtc_threshold"])
+def test_an_edge_that_the_total_weight_sets_on_either_side_of_the_winner(tuned, name):
+    """Each row moves the edge a little further over the winner: first by more than a bound's slack, then by less."""
+    logits, none = rows.peaked(1, 3000), torch.zeros(9, 0, dtype=torch.int64)
+    shares = logits[0].double().softmax(0)
+    entropy = -(shares * shares.log()).sum()
+    for seed, token, rank in unlikely_winners(logits, 1 if tuned.simulated else 4, 3):
+        edge = shares.sort(descending=True).values[rank] if name == "xtc_threshold" else shares[token]
+        if name == "eta_cutoff":
+            edge = max(edge, (edge * entropy.exp()) ** 2)
+        edges = (edge * (1 + torch.tensor([-0.1, -0.02, -3e-3, -2e-5, 0, 2e-5, 3e-3, 0.02, 0.1]))).clamp(max=1).tolist()
+        params = [SamplingParams(seed=seed, xtc_probability=float(name[0] == "x"), **{name: each}) for each in edges]
+        tokens = compare(tuned, "step", params, logits.expand(9, -1), none, none, 0)
+        assert (tokens[0] == token) != (tokens[-1] == token)

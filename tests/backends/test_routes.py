@@ -13,7 +13,7 @@ import torch
 from support.rows import normal, peaked
 from support.targets import REFERENCE, Target, assert_same
 
-from rowseed import _backends
+from rowseed import SamplingParams, _backends
 
 CPU = torch.device("cpu")
 
@@ -47,13 +47,30 @@ def run_examples(target):
         assert_same(*(backend.sample_with_logprobs(logits, 1, 0, **settings) for backend in (target, REFERENCE)))
 
 
+def step_examples(target):
+    ties, ids = torch.zeros(1, 500), torch.arange(9).expand(4, -1)
+    for logits, settings in [
+        (peaked(1, 9000), {"presence_penalty": 1, "xtc_probability": 1}),
+        (peaked(1, 9000), {"epsilon_cutoff": 1e-4}),
+        (normal(1, 9000), {"eta_cutoff": 3e-4}),
+        (normal(1, 9000), {"epsilon_cutoff": 0.02}),
+        (normal(1, 9000), {"eta_cutoff": 0.5}),
+        (ties, {"epsilon_cutoff": 1 / 500}),
+        (torch.cat([ties, ties[:, :1] + 0.01], 1), {"epsilon_cutoff": 1 / 500}),
+    ]:
+        arguments = SamplingParams(seed=0, **settings).split(4), logits.expand(4, -1), ids, ids, 0
+        assert_same(*(backend.step(*arguments) for backend in (target, REFERENCE)))
+
+
 @pytest.mark.parametrize("variant", _backends.CPU_VARIANTS)
 def test_cpu(variant, monkeypatch):
     target, taken = Target.or_skip(f"_cpu_{variant}"), []
     backend = _backends.choose(target.name, CPU)
-    run = backend.run
-    monkeypatch.setattr(backend, "run", lambda *arguments: taken.append(run(*arguments)))
+    for name in "run", "step":
+        kernel = getattr(backend, name)
+        monkeypatch.setattr(backend, name, lambda *call, kernel=kernel: taken.append(kernel(*call)))
     run_examples(target)
+    step_examples(target)
     target.sample_with_logprobs(normal(1, 30_000).bfloat16(), 1, 0)
     routes = re.findall(r"(k\w+) = 1 << (\d+)", (native.CSRC / "cpu/routes.h").read_text())
     missed = [name for name, bit in routes if not any(bits >> int(bit) & 1 for bits in taken)]

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowseed
 from rowseed import _backends
-from rowseed._backends import self_check
+from rowseed._backends import self_check, spot_checks
 from rowseed._backends.protocol import BackendBroken, BackendUnavailable
 
 CPU, LOGITS = torch.device("cpu"), normal(2, 70)
@@ -25,7 +25,9 @@ class StandIn:
     def __init__(self, operations=None):
         self.real, self.operations, self.vocabs = _backends.choose("cpu", CPU), operations, []
         self.fault = lambda outputs: None
-        self.apply_penalties = self.real.apply_penalties
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
 
     def offers(self, operation):
         return self.operations is None or operation in self.operations
@@ -40,6 +42,7 @@ def forget():
     _backends._load.cache_clear()
     _backends._chosen.clear()
     _backends._passed.clear()
+    _backends._spot_checked.clear()
 
 
 @pytest.fixture
@@ -86,6 +89,22 @@ def test_a_faulty_backend_is_dropped_with_one_warning_and_the_next_serves(gpu, f
         assert torch.equal(rowseed.sample(LOGITS, 1, 0), EXPECTED)
     assert rowseed.warm_up("cpu", vocab_size=70) == "triton"
     assert 70 not in gpu.cuda.vocabs
+
+
+@pytest.mark.parametrize(
+    ("operation", "method"),
+    [
+        *((name, name) for name in ("step", "narrow", "gradient")),
+        *((name, "run") for name in ("mask", "margins")),
+        ("penalties", "apply_penalties"),
+        ("repeats", "penalise_repeats"),
+    ],
+)
+def test_each_other_kernel_is_checked_before_its_first_use(gpu, operation, method):
+    assert _backends.resolve("auto", CPU, "scores") == "triton"
+    setattr(gpu.triton, method, lambda *arguments: None)
+    with pytest.warns(RuntimeWarning, match=f"drops its 'triton' backend.*its kernel for '{operation}'"):
+        assert _backends.resolve("auto", CPU, operation) == "torch"
 
 
 def test_a_kernel_that_writes_nothing_is_dropped(gpu):
@@ -175,3 +194,5 @@ def test_warm_up_names_a_bad_argument(arguments, message):
 def test_the_real_gpu_backends_pass(name):
     target = Target.or_skip(name)
     self_check.verify(lambda: target.backend, target.device, torch.bfloat16, brief=False)  # or it raises
+    for operation in filter(target.backend.offers, spot_checks.CALLS):
+        self_check.verify_operation(target.backend, operation, target.device, torch.bfloat16)

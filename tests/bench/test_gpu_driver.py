@@ -112,7 +112,7 @@ def test_a_bad_argument_is_named(words, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("job", ["graphs-cuda", "targets-cuda"])
+@pytest.mark.parametrize("job", ["graphs-cuda", "targets-cuda", "steps-cuda"])
 def test_a_rehearsed_job_replays_graphs_of_the_real_kernel(job, tmp_path):
     Target.or_skip("cuda")
     script = Path(__file__).with_name("rehearse.py")

@@ -69,7 +69,7 @@ def test_the_kernels(target):
     expected = kernel_calls(REFERENCE)
     with no_rng():
         assert_same(kernel_calls(target), expected)
-    others = {"derive_seed", "SamplingParams", "SamplingBatch", "NO_TOKEN", "warm_up"}
+    others = {"derive_seed", "SamplingParams", "SamplingBatch", "History", "NO_TOKEN", "warm_up"}
     assert {name for name in rowseed.__all__ if not name.endswith("Result")} <= {*expected, *others}
 
 
@@ -80,7 +80,7 @@ def test_seeds_and_params():
         assert unseeded.seed != SamplingParams().seed
         batch = SamplingBatch(SamplingParams.from_json(unseeded.to_json()).split(2), "cpu")
         batch[1] = pickle.loads(pickle.dumps(batch[1]))
-        tokens = batch.sample(batch.apply_penalties(LOGITS, TOKENS, TOKENS), 3)
+        tokens = batch.sample(LOGITS, 3, history=rowseed.History(TOKENS, TOKENS))
         seeds = rowseed.derive_seed(unseeded.seed, torch.arange(2))
     penalised = rowseed.apply_penalties(LOGITS, TOKENS, TOKENS, presence=0.5)
     assert_same(tokens, rowseed.sample(penalised, seeds, 3, **FILTERS))

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engines import workload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rowseed import SamplingParams
+from rowseed import SamplingBatch, SamplingParams
 
 PATH = str(Path(__file__).parents[2] / "examples" / "continuous_batching.py")
 example = SimpleNamespace(**runpy.run_path(PATH))
@@ -22,9 +21,13 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def each_alone():
     model, outputs = example.Engine(1, 1, "cpu").model, []
     for request in example.make_requests():
-        output = []
+        output, batch = [], SamplingBatch([request.params], "cpu")
         while len(output) < example.MAX_OUTPUT and example.END not in output:
-            output.append(workload.draw(request, output, model[(request.prompt + output)[-1], None]))
+            so_far, histories = (
+                request.prompt + output,
+                (torch.tensor([ids]).long() for ids in (request.prompt, output)),
+            )
+            output.append(batch.step(model[so_far[-1], None], *histories, len(so_far)).item())
         outputs.append(output)
     return outputs
 
@@ -59,9 +62,7 @@ def test_a_step_reads_no_value_on_the_host():
     engine.batch[0] = example.SamplingParams(presence_penalty=1, typical_p=0.5, dry_multiplier=1)
     with Recorder():
         engine.forward()
-    assert {op.name() for op in called if op.namespace == "rowseed"} == {
-        f"rowseed::{name}" for name in ("apply_penalties", "penalise_repeats", "narrow", "run")
-    }
+    assert [op.name() for op in called if op.namespace == "rowseed"] == ["rowseed::step"]
     assert not [op for op in called if torch.Tag.data_dependent_output in op.tags]
 
 

@@ -56,6 +56,9 @@ int main(int, char **arguments) {
     for (int i = 0; i < kLanes; ++i) {
       const double exact = double(weight(gaps[i]));
       outside += exact < rough[i] * kLeastPerRough - 1 || exact > rough[i] * kMostPerRough;
+      const double bits = gaps[i] / double(kUnitsPerBit), exact_moment = double(moment(gaps[i]));
+      outside += exact_moment < rough[i] * kLeastPerRough * bits - 49;
+      outside += exact_moment > rough[i] * kMostPerRough * bits + 49;
     }
     return outside;
   });

@@ -3,7 +3,7 @@
 import torch
 
 from rowseed import _backends
-from rowseed._backends import self_check
+from rowseed._backends import self_check, spot_checks
 from rowseed._core import values
 from rowseed._core.arguments import LOGIT_DTYPES
 from rowseed._core.batch import MAX_VOCAB
@@ -49,6 +49,8 @@ def warm_up(device: torch.device | str, *, dtype: torch.dtype = torch.bfloat16, 
 
     for name in _backends.PREFERRED.get(device.type, ()):
         _backends.check(name, device, dtype)
+    for operation in spot_checks.CALLS:
+        _backends.resolve("auto", device, operation, dtype)
     serving = _backends.resolve("auto", device)
     if serving in ("cuda", "triton"):  # the others have nothing to compile or load
         _call_everything(torch.zeros(2, vocab, dtype=dtype, device=device))

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from . import self_check
+from . import self_check, spot_checks
 from .protocol import Backend, BackendBroken, BackendUnavailable
 
 BackendName = Literal["auto", "cpu", "triton", "cuda", "xla", "torch"]
@@ -35,6 +35,8 @@ PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton"), "xla": ("xla",)}
 
 _chosen: dict[tuple[str, torch.device, str], Backend] = {}
 _passed: dict[tuple[str, torch.device], bool] = {}  # the results of self-checks
+_spot_checked: set[tuple[str, torch.device, str]] = set()
+_ON_GPUS = "cuda", "triton"
 
 
 def checked_name(backend: Any) -> str:
@@ -72,19 +74,28 @@ def check(name: str, device: torch.device, dtype: torch.dtype) -> None:
     """Runs a backend's self-check, unless it has been dropped."""
     if _passed.get((name, device), True):
         with _dropped_on_failure(name, device):
-            self_check.verify(lambda: _load(name, device), device, dtype, brief=name in ("cpu", "xla"))
+            self_check.verify(lambda: _load(name, device), device, dtype, brief=name not in _ON_GPUS)
             _passed[name, device] = True
+
+
+def _lacks_spot_check(name: str, device: torch.device, operation: str) -> bool:
+    return name in _ON_GPUS and operation in spot_checks.CALLS and (name, device, operation) not in _spot_checked
 
 
 def resolve(name: str, device: torch.device, operation: str = "tokens", dtype: torch.dtype = torch.bfloat16) -> str:
     """The name of the backend that does an operation when `name` is asked for. `dtype` is for a self-check."""
     if name != "auto":
-        return name if _load(name, device).offers(operation) else "torch" if name == "xla" else "triton"
+        if _load(name, device).offers(operation):
+            return name
+        return "torch" if name == "xla" or operation == "step" else "triton"
     for tuned in PREFERRED.get(device.type, ()):
         if (tuned, device) not in _passed and not self_check.must_wait(device):
             check(tuned, device, dtype)
         with _dropped_on_failure(tuned, device):
             if _passed.get((tuned, device), True) and _load(tuned, device).offers(operation):
+                if _lacks_spot_check(tuned, device, operation) and not self_check.must_wait(device):
+                    self_check.verify_operation(_load(tuned, device), operation, device, dtype)
+                    _spot_checked.add((tuned, device, operation))
                 return tuned
     return "torch"
 
@@ -99,7 +110,8 @@ def choose(name: str, device: torch.device, operation: str = "tokens", dtype: to
     except BackendUnavailable as reason:
         who = repr(name) if resolved == name else f"{name!r} leaves this operation to {resolved!r}, which"
         raise RuntimeError(f"backend {who} cannot run on {device}: {reason}") from None
-    if name != "auto" or resolved == "torch" or (resolved, device) in _passed:
+    checked = (resolved, device) in _passed and not _lacks_spot_check(resolved, device, operation)
+    if name != "auto" or resolved == "torch" or checked:
         _chosen[name, device, operation] = backend
     elif device.type != "cpu":
         advice = "call rowseed.warm_up before you capture or trace"

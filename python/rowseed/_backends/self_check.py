@@ -9,7 +9,7 @@ import torch
 from rowseed._core.batch import FILTERED, SUMMARY_FIELDS, Batch, Outputs
 from rowseed._core.settings import SETTINGS
 
-from . import known_rows
+from . import known_rows, spot_checks
 from .protocol import Backend, BackendBroken, BackendUnavailable
 
 # stream1.json has one row of logits for each of these sizes, under settings that reach every filter. The long row is
@@ -27,10 +27,26 @@ def must_wait(device: torch.device) -> bool:
 
 def verify(load: Callable[[], Backend], device: torch.device, dtype: torch.dtype, brief: bool) -> None:
     """Raises BackendBroken with what is wrong, or BackendUnavailable if the backend is not installed."""
+    with _checking(device):
+        _compare(load(), device, torch.float32 if brief else dtype, _BRIEF if brief else _LONG)
+
+
+def verify_operation(backend: Backend, operation: str, device: torch.device, dtype: torch.dtype) -> None:
+    """The same for one of `spot_checks.CALLS`. Each waits until it is needed, since Triton has to compile it."""
+    from .reference import operations as reference
+
+    with _checking(device):
+        call, logits = spot_checks.CALLS[operation], spot_checks.logits(dtype)
+        for got, expected in zip(call(backend, logits.to(device)), call(reference, logits), strict=True):
+            if not torch.equal(got.cpu(), expected):
+                raise BackendBroken(f"its kernel for {operation!r} does not give the results of the torch backend")
+
+
+@contextlib.contextmanager
+def _checking(device: torch.device) -> Iterator[None]:
     try:
-        backend = load()
         with torch.device("cpu"), _may_wait_for(device):
-            _compare(backend, device, torch.float32 if brief else dtype, _BRIEF if brief else _LONG)
+            yield
     except (BackendUnavailable, torch.OutOfMemoryError):  # a full device does not say that the kernels are bad
         raise
     except Exception as error:

@@ -91,11 +91,11 @@ def _step(batch: Batch, wanted: str, n: int, backend: str, *requests: Any) -> li
 
 def _fill_step(batch: Batch, requests: Requests, outputs: Outputs, backend: str) -> None:
     logits = batch.logits
-    chosen = _backends.choose(backend, logits.device, "tokens", logits.dtype)
+    fused = outputs.tokens is not None and outputs.margins is None and not requests.served & Need.LATE_EDITS
+    chosen = _backends.choose(backend, logits.device, "step" if fused else "tokens", logits.dtype)
     if not logits.numel():
         return
-    draws = outputs.tokens is not None and outputs.margins is None
-    if draws and not requests.served & Need.LATE_EDITS and chosen.offers("step"):
+    if fused and chosen.offers("step"):
         cast(StepBackend, chosen).step(batch, requests, outputs)
     else:
         staged.step(batch, requests, outputs, backend)

@@ -88,7 +88,7 @@ class Slots:
         """The first slot with any of these bits of `Need`."""
         if not self._work.needs & needs:
             return None
-        return next(slot for slot, work in enumerate(self._works) if work.needs & needs)
+        return next((slot for slot, work in enumerate(self._works) if work.needs & needs), None)
 
     def requests(self, history: History | None, rows: int) -> Requests:
         """For one step."""
