@@ -69,7 +69,7 @@ def steps(session: Session) -> None:
         samplers = {name: subject.cold.sampler(step_call(name, logits, tokens)) for name in REQUESTS}
         times = subject.time("each request", samplers, 1.0)
         figures = {name: at_most(ratio(times, name), _READS.get((name, logits.dtype))) for name in REQUESTS}
-        session.add(subject.workload.describe(), figures, times)
+        subject.add("each request", figures, times)
 
     session.begin("step-memory", "The rise in peak resident memory over those requests, slots and histories included.")
     workload = session.sized(Workload("peaked", dtype=torch.bfloat16))
