@@ -10,13 +10,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from rowseed import SamplingParams, derive_seed
+from rowseed._runs import forward
 from rowseed._runs.audit import Report, audit
+from rowseed._runs.drawing import draw
 from rowseed._runs.model import Model
+from rowseed._runs.prompts import Prompt
 from rowseed._runs.samples import Sample
+from rowseed._runs.texts import ids_of
 
 from . import script
 from .report import Figure, at_least
@@ -38,14 +43,14 @@ _HELD_OUT = (
 
 
 def _stated(**changes: Any) -> Callable[[Sample], Sample]:
-    return lambda sample: dataclasses.replace(sample, params=dataclasses.replace(sample.params, **changes))
+    return lambda sample: sample.with_settings(**changes)
 
 
 # Each with the cause that the audit should name. The logits stay those of the true prompt.
 _FAULTS: dict[str, tuple[str, Callable[[Sample], Sample]]] = {
     "temperature 1.1 times the stated": ("temperature", _stated(temperature=1 / 1.1)),
     "another seed": ("seed", lambda sample: _stated(seed=sample.params.seed ^ 1)(sample)),
-    "offsets 1 too low": ("offset", lambda it: dataclasses.replace(it, prompt_tokens=[0, *it.prompt_tokens])),
+    "offsets 1 too low": ("offset", lambda it: msgspec.structs.replace(it, prompt_tokens=[0, *it.prompt_tokens])),
     "top_k_first for joint": ("filter_order", _stated(filter_order="joint")),
 }
 _FOUR_BITS, _HONEST = "4-bit weights", "honest bfloat16"
@@ -76,15 +81,16 @@ class _Trial:
         samples = (
             Sample(
                 id=number,
-                prompt_tokens=server.encode("a prompt", prompts[place], self.length),
+                tokens=[],
+                prompt_tokens=ids_of(server.tokenizer, Prompt(number, prompts[place], "a prompt"), None),
                 params=SamplingParams(seed=derive_seed(int(four_bits), topics, number), **_SETTINGS),
                 max_new_tokens=self.length,
             )
             for number, place in enumerate(itertools.cycle(order))
         )
         while batch := list(itertools.islice(samples, 6 * self.per_run)):
-            server.draw(batch)
-            yield from ((it, list(self.auditor.logits(it))) for it in batch if len(it.tokens) == self.length)
+            whole = [sample for sample in draw(server, batch) if len(sample.tokens) == self.length]
+            yield from ((sample, list(forward.logits(self.auditor, sample))) for sample in whole)
 
     def judge(self, kind: str, run: Sequence[Scored], state: Callable[[Sample], Sample] = lambda it: it) -> None:
         logits = {sample.key: pieces for sample, pieces in run}
@@ -104,11 +110,11 @@ class _Trial:
 def _server(name: str, device: torch.device, four_bits: bool) -> Model:
     """In bfloat16. Products are summed in float32, as on a GPU; on most CPUs that is also far faster."""
     server = Model(name, None, "bfloat16", device)
-    server.take_settings()
-    for layer in server.model.modules():
+    server.leave_settings_to_params()
+    for layer in server.network.modules():
         if isinstance(layer, torch.nn.Linear):
             weight = layer.weight.detach().float()
-            if four_bits and layer is not server.model.get_output_embeddings():
+            if four_bits and layer is not server.network.get_output_embeddings():
                 groups = weight.view(-1, 32)
                 low, high = groups.aminmax(dim=1, keepdim=True)
                 step = (high - low).clamp(min=1e-8) / 15

@@ -36,17 +36,18 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
 
 
 @contextlib.contextmanager
-def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts finished work, on stderr. A log gets a line for each tenth."""
+def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Gives a function that counts finished work and notes the rest, on stderr. A log gets a line for each tenth."""
     errors = console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    display = Progress(*columns, console=errors, redirect_stdout=False)
+    # What is printed to the same terminal goes above the bar.
+    display = Progress(*columns, console=errors, redirect_stdout=sys.stdout.isatty())
     task = display.add_task(title, total=total, completed=done)
 
-    def advance(count: int) -> None:
+    def advance(count: int, note: str = "") -> None:
         nonlocal done
         before, done = done, done + count
-        display.advance(task, count)
+        display.update(task, advance=count, description=title + note)
         if not errors.is_terminal and 10 * done // total > 10 * before // total:
             errors.print(f"{title}: {done} of {total}")
 

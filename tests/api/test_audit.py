@@ -35,6 +35,41 @@ def test_tokens_that_could_not_be_drawn():
         rowseed.audit_tokens(logits, torch.zeros(4, 2).long(), 0, 0)
 
 
+def test_a_batch_audits_each_position_after_the_given_tokens_before_it():
+    params = [
+        rowseed.SamplingParams(seed=1, top_k=9, frequency_penalty=9),
+        rowseed.SamplingParams(seed=2, typical_p=0.5),
+    ]
+    batch, logits, prompt = (
+        rowseed.SamplingBatch(params, "cpu"),
+        normal(2, 40)[:, None].expand(2, 6, 40),
+        torch.eye(2).long(),
+    )
+    tokens = prompt[:, :0]
+    for j in range(6):
+        tokens = torch.cat([tokens, batch.step(logits[:, j], prompt, tokens, 2 + j)[:, None]], 1)
+    result = batch.audit_tokens(logits, tokens, 2, history=rowseed.History(prompt, tokens[:, :0]))
+    assert torch.equal(result.tokens, tokens) and not result.margins.any() and result.kept.all()
+    with pytest.raises(ValueError, match="history"):
+        batch.audit_tokens(logits, tokens, 2)
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.7}, {"typical_p": 0.5}, {"dynatemp_range": 0.5}, {"top_k": 1}])
+def test_a_batch_s_margins_and_leads_are_differences_of_scores(settings):
+    row, ids, slots = normal(1, 70), torch.arange(70), torch.zeros(70).long()
+    batch = rowseed.SamplingBatch(
+        [rowseed.SamplingParams(seed=5, temperature=0.8, logit_bias={3: 1}, **settings)], "cpu"
+    )
+    allowed = (ids != 31).expand(70, -1)
+    result = batch.audit_tokens(row.expand(70, -1), ids, 9, slots, with_leads=True, allowed=allowed)
+    noise = stream.noise(torch.tensor([5]), torch.tensor([9]), 0, 70) * math.log(2) / 2**24
+    scores = ((row[0] + (ids == 3)) / result.temperatures[0] + noise).where(ids != 31, -math.inf).float()
+    assert torch.equal(result.kept, batch.processed_logits(row, 9, allowed=allowed[:1])[0].isfinite())
+    torch.testing.assert_close(result.margins, (scores[result.tokens] - scores).clamp(min=0), atol=1e-4, rtol=0)
+    first, second = scores.where(result.kept, -math.inf).topk(2).values
+    torch.testing.assert_close(result.leads, (first - second).expand(70), atol=1e-4, rtol=0)
+
+
 def test_text_is_an_index_of_its_own():
     seeds = [rowseed.derive_seed(1, *indices) for indices in (["1"], [1], [""], [], ["a", "b"], ["ab"], ["é"], ["e"])]
     assert len(set(seeds)) == 8

@@ -27,7 +27,7 @@ def recorded():
     command = [sys.executable, "-m", "rowseed", "generate", *PROMPTS, *FLAGS, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=600)
     assert done.returncode == 0, done.stderr
-    assert "Prompt 2 of 2" in done.stderr
+    assert "Sampling: 2 of 2" in done.stderr
     return json.loads(done.stdout)
 
 
@@ -130,13 +130,6 @@ def test_prompts_print_as_text(run, recorded):
     assert run("generate", *PROMPTS, *FLAGS)[:2] == (0, "\n\n".join(texts) + "\n")
 
 
-def test_one_seed_for_several_prompts_brings_a_warning(run):
-    def warns(*flags):
-        return "share their noise" in run("generate", "a", "b", "--max-new-tokens", 1, "--seed", 1, *flags)[2]
-
-    assert warns() and not warns("--seed", 2) and not warns("--temperature", 0)
-
-
 def test_a_terminal_sees_a_bar(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -165,7 +158,7 @@ def test_a_record_s_text_reaches_the_terminal_escaped(replay, recorded, place):
 def test_drawn_seeds_and_an_empty_prompt_replay_from_stdin(run, monkeypatch):
     _, out, err = run("generate", "", "", "--max-new-tokens", 2, "--json")
     seeds = [entry["params"]["seed"] for entry in json.loads(out)["requests"]]
-    assert seeds[0] != seeds[1] and seeds[0] in err
+    assert seeds == [str(rowseed.derive_seed(int(re.search(r"seed (\d+)", err)[1]), n, 0) % 2**63) for n in (1, 2)]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(out.encode())))
     status, again, err = run("generate", "--replay", "-", "--json")
     assert (status, again) == (0, out) and "Same tokens as recorded, for 2 of 2" in err
@@ -176,6 +169,12 @@ def test_a_record_replays_as_windows_saves_it(replay, recorded, encoding):
     text = json.dumps(recorded, ensure_ascii=False, indent=1).replace("\n", "\r\n")
     status, out, _ = replay(text.encode(encoding), "--json")
     assert (status, json.loads(out)) == (0, recorded)
+
+
+def test_the_stored_record_replays_and_its_command_gives_it_again(run):
+    stored = Path(__file__).parents[1] / "stored/record-1.json"
+    assert run("generate", "--replay", stored)[:2] == (0, text := "Once upon a time of years I would have predicted\n")
+    assert run("generate", "Once upon a time", "--seed", 42, "--top-p", 0.9, "--max-new-tokens", 6)[1] == text
 
 
 def test_a_replay_that_differs_says_where(replay, recorded):
@@ -204,8 +203,7 @@ def assert_refused(result, message):
         (["a\udcff"], "prompt 1 is not valid UTF-8"),
         (["a", "--device", "cuda:99"], "no device 'cuda:99'"),
         (["--replay", "x.json", "--seed", 1], "leave out --seed"),
-        (["--input", "x.jsonl"], "--input needs --out"),
-        (["a", "-n", 2], "-n needs --out"),
+        (["a", "--resume"], "--resume needs --out"),
         (["a", "--samplers", "mirostat"], "carries state"),
         (["--replay", "absent.json"], "absent.json"),
     ],
@@ -243,15 +241,16 @@ RECORD = {"format": 1, "model": "distilbert/distilgpt2", "max_new_tokens": 1, "r
         (b"", "not valid JSON"),
         ('{"prompt": "café"}'.encode("cp1252"), "not valid JSON"),
         (b'{"model": "a", "model": "b"}', '"model" twice'),
-        ([], "must be a JSON object"),
+        (b"[" * 100_000, "not valid JSON"),
+        ([], "Expected `object`"),
         (RECORD | {"format": 2}, "reads only format 1"),
-        (RECORD | {"max_new_tokens": "1"}, '"max_new_tokens" must be an integer'),
-        (RECORD | {"seed": 1}, 'unknown field "seed"'),
+        (RECORD | {"max_new_tokens": "1"}, "Expected `int`, got `str` - at `$.max_new_tokens`"),
+        (RECORD | {"seed": 1}, "unknown field `seed`"),
         (RECORD | {"dtype": "int8"}, '"dtype" must be one of'),
-        (RECORD | {"requests": []}, '"requests" is empty'),
-        (RECORD | {"requests": [{"prompt": "a"}]}, 'request 1 has no "params"'),
-        (RECORD | {"requests": [REQUEST | {"tokens": ["1"]}]}, '"tokens" must hold integers'),
-        (RECORD | {"requests": [REQUEST, REQUEST | {"params": {"stream": 2, "seed": "1"}}]}, "request 2: Sampling"),
+        (RECORD | {"requests": []}, "length >= 1 - at `$.requests`"),
+        (RECORD | {"requests": [{"prompt": "a"}]}, "missing required field `params` - at `$.requests[0]`"),
+        (RECORD | {"requests": [REQUEST | {"tokens": ["1"]}]}, "$.requests[0].tokens[0]"),
+        (RECORD | {"requests": [REQUEST, REQUEST | {"params": {"stream": 2, "seed": "1"}}]}, "$.requests[1]"),
     ],
 )
 def test_a_bad_record_is_named(replay, data, message):

@@ -14,7 +14,7 @@ from rowseed import SamplingParams, derive_seed
 from rowseed._backends.reference import stream
 from rowseed._cli import main
 from rowseed._core import constants
-from rowseed._runs import model as model_module
+from rowseed._runs import forward
 from rowseed._runs.samples import read_run
 from rowseed._runs.writing import RunFile
 
@@ -96,6 +96,45 @@ def test_a_run_has_derived_seeds_the_model_s_settings_and_true_leads(whole, mode
         assert it["leads"] == pytest.approx((-best.values.diff()[:, 0]).tolist(), abs=1e-3)
 
 
+def test_the_three_outputs_have_the_same_samples(generate, run, whole, model):
+    Path("prompts").write_text(CLEAN)
+    command, samples = ("generate", "--model", model, "--input", "prompts", *FLAGS), lines(whole)
+    record = run(*command, "--json")[1]
+    assert [(it["params"], it["tokens"]) for it in json.loads(record)["requests"]] == [
+        (it["params"], it["tokens"]) for it in samples
+    ]
+    starts = [line.get("prompt", "") for line in LINES for _ in range(2)]
+    assert run(*command)[1] == "\n\n".join(start + it["text"] for start, it in zip(starts, samples, strict=True)) + "\n"
+    Path("record").write_text(record)
+    assert run("generate", "--replay", "record", "--json")[:2] == (0, record)
+
+
+def test_a_run_takes_a_seed_and_a_setting_for_each_prompt(generate):
+    each = [flag for n in (1, 2, 3) for flag in ("--seed", 4 + n, "--top-k", n)]
+    assert generate(*each, "--max-new-tokens", 1)[0] == 0
+    assert [(it["params"]["seed"], it["params"]["top_k"]) for it in lines("run")] == [("5", 1), ("6", 2), ("7", 3)]
+
+
+@pytest.mark.parametrize("least", [{"min_new_tokens": 5}, {"min_length": 9}])
+def test_the_model_s_least_length_and_stop_strings_apply(generate, run, whole, model, least):
+    first, second, *_ = lines(whole)
+    stop = transformers.AutoTokenizer.from_pretrained(model).decode(second["tokens"][2])
+    assert generate(*FLAGS, model=copied(model, eos_token_id=first["tokens"][2], stop_strings=stop, **least))[0] == 0
+    held, stopped, *_ = lines("run")
+    assert held["tokens"][:2] == first["tokens"][:2] and len(held["tokens"]) > 5 and held["params"]["min_tokens"] == 5
+    assert (stopped["tokens"], stopped["finish"]) == (second["tokens"][:3], "stop")
+    assert json.loads(run("audit", "run", "--json")[1])["differing"] == 0
+
+
+def test_a_record_without_stop_keeps_the_model_s_generation_config_in_force(generate, run, whole, model):
+    first = lines(whole)[0]
+    request = {"prompt": LINES[0]["prompt"], "params": first["params"], "tokens": first["tokens"]}
+    other = copied(model, suppress_tokens=first["tokens"][:1])
+    record = {"format": 1, "model": other, "max_new_tokens": 12, "requests": [request]}
+    assert run("generate", "--replay", save("record", [record]))[0] == 1
+    assert run("generate", "--replay", save("record", [record | {"stop": []}]))[0] == 0
+
+
 def test_order_and_batches_do_not_matter(generate, whole):
     reordered = [LINES[2], LINES[0], {**LINES[1], "id": 2}]
     assert generate(*FLAGS, "--batch-size", 1, text="\n".join(map(json.dumps, reordered)))[0] == 0
@@ -135,7 +174,7 @@ def test_a_full_disk_is_named_and_resumed_with_the_drawn_seed(generate, monkeypa
         (None, ["--resume", "--top-p", 0.5], "top_p 1.0 and 0.5"),
         (None, ["--resume", "-n", 1], 'id "a", sample 1, which'),
         (b"my notes", ["--resume"], "line 1 of run is not valid JSON"),
-        (CLEAN.encode(), ["--resume"], 'line 1 of run has no "format"'),
+        (CLEAN.encode(), ["--resume"], 'line 1 of run has the "format" null'),
     ],
 )
 def test_an_existing_file_is_left_as_it_is(generate, whole, held, flags, message):
@@ -158,15 +197,15 @@ def test_one_process_writes_a_run_at_a_time(generate, whole):
         ('{"id": 2, "prompt": "x"}', "line 5 of prompts repeats the id 2 of line 2"),
         ('{"prompt": "x",}', "line 5 of prompts is not valid JSON"),
         ('{"text": "x"}', 'line 5 of prompts must have either "prompt" or "messages"'),
-        ('{"prompt": 4}', '"prompt" must be a string'),
-        ('{"id": 1.5, "prompt": "x"}', '"id" must be a string or an integer'),
+        ('{"prompt": 4}', "got `int` - at `$.prompt`"),
+        ('{"id": 1.5, "prompt": "x"}', "got `float` - at `$.id`"),
         ('{"ID": "b", "prompt": "x"}', 'write it as "id"'),
         ('{"prompt": "x", "temperature": 0}', '"temperature", which a line cannot set'),
-        ('{"messages": [{"role": "User", "content": "x"}]}', "has the role 'User'"),
-        ('{"messages": [{"role": "user"}]}', "message 1 in line 5"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "takes only text"),
+        ('{"messages": [{"role": "User", "content": "x"}]}', "$.messages[0].role"),
+        ('{"messages": [{"role": "user"}]}', "line 5 of prompts: Object missing required field `content`"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "Invalid enum value 'image'"),
         ('{"prompt": "\\ud800"}', "line 5 of prompts is not valid UTF-8"),
-        ('{"prompt": "é"}'.encode("cp1252"), "line 5 of prompts is not UTF-8"),
+        ('{"prompt": "é"}'.encode("cp1252"), "line 5 of prompts is not valid JSON: 'utf-8' codec"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work(generate, line, message):
@@ -180,10 +219,10 @@ def test_a_bad_line_is_named_before_any_work(generate, line, message):
         (["-n", 0], "-n must be at least 1"),
         (["-n", 10**12], "at most 1,000,000 samples"),
         (["--stop", ""], "must not be empty"),
-        (["--seed", 1, "--seed", 2], "takes it once"),
+        (["--seed", 1, "--seed", 2], "--seed is given 2 times"),
         (["--out", "-"], "must be a file"),
-        (["--json"], "leave out --json"),
-        (["a prompt"], "not both"),
+        (["--json"], "not allowed with argument --out"),
+        (["a prompt"], "only one of these"),
         (["--dry-breaker", ":"], "needs --dry-multiplier"),
         (["--max-new-tokens", 5000], "line 1 of prompts has 4 tokens"),
         (["--model", "distilbert/distilgpt2"], "line 3 of prompts is a chat, but"),
@@ -212,9 +251,9 @@ def test_an_end_token_ends_a_sample(generate, whole, model):
 
 
 def test_a_greedy_model_stays_greedy_with_a_penalty(generate, model):
-    other = copied(model, do_sample=False, min_new_tokens=3)
+    other = copied(model, do_sample=False)
     err = generate("--repetition-penalty", 1.1, "--max-new-tokens", 1, model=other)[2]
-    assert "temperature 0" in err and "does not apply the min_new_tokens" in err
+    assert "temperature 0" in err
     assert "temperature 0.9" in generate("--top-p", 0.9, "--max-new-tokens", 1, model=other, out="sampled")[2]
 
 
@@ -244,7 +283,7 @@ def test_chat_dtype_and_no_model_defaults(generate, whole):
     ],
 )
 def test_an_honest_run_has_no_miss_even_in_pieces(generate, run, flags, monkeypatch):
-    monkeypatch.setattr(model_module, "_PIECE", 5)
+    monkeypatch.setattr(forward, "_PIECE", 5)
     assert generate(*FLAGS, *flags.split())[0] == 0
     assert ("dry_breakers" in lines("run")[0]["params"]) == ("dry" in flags)
     assert any(lead for line in lines("run") for lead in line["leads"])
@@ -264,12 +303,12 @@ def test_a_failed_audit_shows_its_cause_and_places(generate, run, whole):
     ("change", "message"),
     [
         ({"format": 2}, "reads only format 1"),
-        ({"tokens": [-1], "leads": None}, "no padding"),
+        ({"tokens": [-1], "leads": None}, ">= 0 - at `$.tokens[0]`"),
         ({"tokens": [10**6], "leads": None}, "the model has only 50257"),
         ({"params": json.loads(SamplingParams(logit_bias={60_000: 1}).to_json())}, "the model has only 50257"),
         ({"leads": [1]}, "for each token"),
-        ({"prompt_tokens": []}, "is empty"),
-        ({"params": {"stream": 1}}, 'line 1 of run: SamplingParams JSON has no "seed"'),
+        ({"prompt_tokens": []}, "length >= 1"),
+        ({"params": {"stream": 1}}, "seed"),
         ({"sample": 1}, 'line 2 of run repeats id "a", sample 1'),
         ({"model": "another"}, "pass --model"),
     ],

@@ -20,7 +20,7 @@ def logits_of(sample):
 
 
 def served(id, error=0.02, shift=0, stated=STATED, **changes):
-    sample = Sample(id=id, prompt_tokens=PROMPT, params=dataclasses.replace(stated, seed=derive_seed(1, id)))
+    sample = Sample(id=id, tokens=[], prompt_tokens=PROMPT, params=dataclasses.replace(stated, seed=derive_seed(1, id)))
     [logits] = logits_of(sample)
     logits = logits + error * torch.randn(logits.shape, generator=torch.Generator().manual_seed(1000 + id))
     batch, none = SamplingBatch([dataclasses.replace(sample.params, **changes)], "cpu"), torch.zeros(LENGTH, 0).long()

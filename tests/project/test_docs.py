@@ -9,7 +9,7 @@ import torch
 
 import rowseed
 from rowseed._backends import known_rows
-from rowseed._cli.record import Record
+from rowseed._runs.record import Record
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]

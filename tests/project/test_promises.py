@@ -15,7 +15,7 @@ import torch
 import rowseed
 from rowseed import SamplingParams
 from rowseed._cli import main
-from rowseed._cli.record import Record
+from rowseed._runs.record import Record
 
 STORED = Path(__file__).parents[1] / "stored"
 MODULES = (

@@ -40,7 +40,7 @@ def audit_tokens(
     Example:
         >>> logits = torch.tensor([[[0.0, 2.0], [3.0, 0.0]]])
         >>> rowseed.audit_tokens(logits, torch.tensor([[1, 1]]), seed=0, offset=5, temperature=0)
-        AuditResult(tokens=tensor([[1, 0]]), margins=tensor([[0., 3.]]), kept=tensor([[ True, False]]))
+        AuditResult(tokens=tensor([[1, 0]]), margins=tensor([[0., 3.]]), kept=tensor([[ True, False]]), ...)
     """
     logits = arguments.detached(arguments.logits_with_positions(logits))
     rows = arguments.tensor("tokens", tokens, INTEGER_DTYPES, logits.device, logits.shape[:-1]).shape

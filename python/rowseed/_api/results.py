@@ -92,3 +92,7 @@ class AuditResult:
     """float32: the nats by which the given token's score is below the drawn one's, or 0 if it is not."""
     kept: Tensor
     """bool: whether the filters keep the given token."""
+    temperatures: Tensor | None = None
+    """float32: that of each draw, which a dynamic temperature moves. Only `SamplingBatch.audit_tokens` gives it."""
+    leads: Tensor | None = None
+    """float32: the drawn token's lead over the runner-up in nats, or inf if there is none. None unless asked for."""

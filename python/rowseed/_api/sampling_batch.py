@@ -10,6 +10,7 @@ from torch import Tensor
 from rowseed._backends import BackendName, checked_name
 from rowseed._core import arguments, ops, staged, values
 from rowseed._core.arguments import Integers
+from rowseed._core.audit import audit
 from rowseed._core.batch import FILTERED, MODES, Batch, Mode
 from rowseed._core.requests import Requests
 from rowseed._core.settings import DEFAULTS, SETTINGS
@@ -18,7 +19,7 @@ from rowseed._requests.params import SamplingParams
 from rowseed._requests.slots import Slots
 
 from .filtering import whole_sets
-from .results import DraftResult, SampleResult
+from .results import AuditResult, DraftResult, SampleResult
 from .storing import pickled_by_public_name
 
 _OFFSET = {"offset": SETTINGS["offset"]}
@@ -241,6 +242,47 @@ class SamplingBatch:
         logits = arguments.detached(arguments.logits_tensor(logits))
         batch, requests = self._call(logits, offset, index, history, allowed)
         return ops.processed_logits(batch, checked_name(backend), *requests)[0]
+
+    def audit_tokens(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        offset: Integers,
+        index: Tensor | None = None,
+        *,
+        history: History | None = None,
+        with_leads: bool = False,
+        allowed: Tensor | None = None,
+        backend: BackendName = "auto",
+    ) -> AuditResult:
+        """For each position, the token that `sample` draws, and the margin by which the given one lost.
+
+        The margins are those of `rowseed.audit_tokens`, on the logits after the bias and the penalties. A token that
+        any filter drops may have the margin 0: `kept` tells.
+
+        Args:
+            logits: [B, V], or [B, T, V]. Position j is drawn at `offset + j`, after the first j of `tokens`.
+            tokens: integer [B] or [B, T]. A negative one is padding.
+            offset: the number of tokens before position 0, by row.
+            index: integer [B]: each row's slot. Without it, row b uses slot b.
+            history: the tokens before position 0, if a slot needs them.
+            with_leads: whether to find each drawn token's lead over the runner-up, which takes three more passes.
+            allowed: a grammar's mask, as in `sample`, with an axis of T if the logits have one.
+            backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
+
+        Example:
+            >>> batch = rowseed.SamplingBatch([rowseed.SamplingParams(temperature=0, presence_penalty=5)], "cpu")
+            >>> logits, tokens = torch.tensor([[[3.0, 1], [3, 1]]]), torch.tensor([[0, 0]])
+            >>> audited = batch.audit_tokens(logits, tokens, 0, history=rowseed.History(tokens[:, :0], tokens[:, :0]))
+            >>> audited.tokens, audited.margins
+            (tensor([[0, 1]]), tensor([[0., 3.]]))
+        """
+        logits = arguments.detached(arguments.logits_with_positions(logits))
+        rows = arguments.tensor("tokens", tokens, arguments.INTEGER_DTYPES, logits.device, logits.shape[:-1]).shape
+        batch, requests = self._call(logits, offset, index, history, allowed)
+        results = audit(arguments.with_scored(batch, rows, tokens), int(with_leads), checked_name(backend), *requests)
+        margins, drawn, kept, *others = (result.view(rows) for result in results)
+        return AuditResult(drawn, margins, kept.bool(), *others)
 
     def step(
         self,

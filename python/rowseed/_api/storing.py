@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 _Class = TypeVar("_Class", bound=type)
-_KINDS = {str: "a string", int: "an integer", list: "a list", dict: "an object"}
 _MAX_DEPTH = 32  # far more than any of our formats has, and far less than Python can print
 
 
@@ -53,18 +52,3 @@ def load_json(text: str | bytes, what: str) -> Any:
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
     raise ValueError(f"{what} is nested more than {_MAX_DEPTH} levels deep")
-
-
-def fields_of(name: str, stored: Any, required: dict[str, type], optional: dict[str, type]) -> dict[str, Any]:
-    """A JSON object's fields, once their names and types are checked. An optional one may be null."""
-    if not isinstance(stored, dict):
-        raise ValueError(f"{name} must be a JSON object")
-    kinds = required | optional
-    for key, value in stored.items():
-        if key not in kinds:
-            raise ValueError(f"{name} has an unknown field {json.dumps(key)}; the fields are {', '.join(kinds)}")
-        if type(value) is not kinds[key] and not (value is None and key in optional):
-            raise ValueError(f'in {name}, "{key}" must be {_KINDS[kinds[key]]}, got {json.dumps(value)[:60]}')
-    if missing := [key for key in required if key not in stored]:
-        raise ValueError(f'{name} has no "{missing[0]}"')
-    return dict(stored)

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from rowseed import _terminal
-from rowseed._runs import DTYPES
+from rowseed._runs import DTYPES, forward
 from rowseed._runs.audit import Miss, Report, audit
 from rowseed._runs.evidence import MAX_TOLERANCE
 from rowseed._runs.samples import Sample, read_run
+from rowseed._runs.texts import text_of
 
 from . import flags
 
@@ -57,12 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"the lines of {arguments.file} do not name one model: pass --model")
     model = flags.load_model(name, revision, arguments.dtype, device)
     for sample in samples:
-        model.check(sample)
+        forward.check(model, sample)
 
     with _terminal.bar("Auditing", len(samples)) as advance:
 
         def logits_of(sample: Sample) -> Iterator[Tensor]:
-            yield from model.logits(sample)
+            yield from forward.logits(model, sample)
             advance(1)
 
         report = audit(samples, logits_of, arguments.tolerance)
@@ -100,9 +101,9 @@ def _place(miss: Miss, model: "Model") -> dict[str, Any]:
         "sample": sample.sample,
         "position": miss.position,
         "margin": miss.margin if math.isfinite(miss.margin) else "inf",
-        "context": model.text([], before, special=True),
-        "given": model.text(before, [sample.tokens[miss.position]], special=True),
-        "drawn": model.text(before, [miss.drawn], special=True) if miss.drawn >= 0 else None,
+        "context": text_of(model.tokenizer, [], before, special=True),
+        "given": text_of(model.tokenizer, before, [sample.tokens[miss.position]], special=True),
+        "drawn": text_of(model.tokenizer, before, [miss.drawn], special=True) if miss.drawn >= 0 else None,
     }
 
 

@@ -41,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         lines = [
             f"{it.sample} parts at token {it.position}, by the {it.cause}: {it.detail}" for it in partings[:_SHOWN]
         ]
-        lines += [f"... and {len(partings) - _SHOWN} more, which --json lists"] * (len(partings) > _SHOWN)
+        if len(partings) > _SHOWN:
+            lines.append(f"... and {len(partings) - _SHOWN} more, which --json lists")
         for path, own in zip((arguments.a, arguments.b), only, strict=True):
             lines += [f"Only in {path}: {len(own)}, such as {sample}." for sample in own[:1]]
         counts = "".join(f", {count} part by the {cause}" for cause, count in causes.items())

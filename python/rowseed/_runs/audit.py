@@ -73,7 +73,8 @@ def audit(samples: Sequence[Sample], logits_of: Callable[[Sample], Iterable[Tens
         evidence = own.tally.evidence(tolerance) - math.log10(len(samples))  # each sample is one more chance to fail
         alone = max(alone, evidence)
         (failed if evidence >= ENOUGH else others).add(own.judged, own.tally)
-        suspects += [sample] * (evidence >= ENOUGH)
+        if evidence >= ENOUGH:
+            suspects.append(sample)
 
     finding, total = examine(others.judged, others.tally.evidence(tolerance), tolerance), failed.tally + others.tally
     misfit = max(alone, total.evidence(tolerance))

@@ -1,6 +1,5 @@
 """Where the samples of two runs part, and why."""
 
-import dataclasses
 from typing import NamedTuple
 
 from rowseed._requests.samplers import order_of
@@ -48,7 +47,7 @@ def _in_effect(sample: Sample) -> Sample:
             idle |= {"top_k": 0, "top_p": 1, "min_p": 0, "filter_order": "top_k_first"}
     if "top_p" not in on or {"min_p_first": "min_p", "joint": "top_k"}.get(params.filter_order) not in on:
         idle["filter_order"] = "top_k_first"
-    return dataclasses.replace(sample, params=dataclasses.replace(params, **idle))  # type: ignore[arg-type]
+    return sample.with_settings(**idle)
 
 
 def _closeness(leads: list[float | None], recorded: bool) -> str:

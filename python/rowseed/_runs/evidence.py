@@ -11,7 +11,8 @@ from .passages import Redrawn
 ENOUGH = 3.0
 # An honest run misses where its logits were rounded otherwise than the audit's. Each tier has the least gap that it
 # counts, and the share of tokens that it allows. Near ties are the most of the first. The second is tokens at a
-# filter's edge. Rounding cannot explain the third. docs/audit.md says what the shares were set on.
+# filter's edge. Rounding cannot explain the third. The shares were set on bench/detection.py's calibration prompts,
+# where they are 2% and 0.1%.
 _TIERS = (0.0, 0.04), (0.5, 0.006), (12.0, 1e-7)
 MAX_TOLERANCE = 10
 

@@ -1,39 +1,50 @@
-"""JSON Lines as people save them, with each fault named by its line."""
+"""JSON as people save it, with each fault named by its place."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from rowseed._api.storing import load_json
+import msgspec
 
-Id = int | str
+FORMAT = 1  # of a run, and of a record
+Id = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | str
+_Kind = TypeVar("_Kind")
 
 
 def objects(data: bytes, file: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each line that is not blank: the words that name it in a message, and its object."""
     for number, line in enumerate(data.splitlines(), 1):
-        place = f"line {number} of {file}"
-        try:
-            text = line.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError(f"{place} is not UTF-8: save the file in that encoding") from None
-        if not text.strip():
-            continue
-        try:
-            stored = load_json(text, place)
-        except ValueError as error:
-            reason = str(error).replace(": line 1 column", " at column")
-            raise ValueError(f"{reason}. Each line must be one whole JSON object") from None
-        if not isinstance(stored, dict):
-            raise ValueError(f"{place} must be a JSON object")
-        yield place, stored
+        if line.removeprefix(b"\xef\xbb\xbf").strip():
+            place = f"line {number} of {file}"
+            yield place, checked(place, parsed(place, line), dict[str, Any])
 
 
-def checked_id(place: str, value: Any) -> Id:
-    if type(value) is int and -(1 << 63) <= value < 1 << 63:
-        return value
-    if not isinstance(value, str):
-        raise ValueError(f'in {place}, "id" must be a string or an integer within int64, got {str(value)[:60]}')
-    return checked_text(f'in {place}, "id"', value)
+def parsed(place: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place} is not valid JSON: {error}".replace(": line 1 column", " at column")) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"it gives {json.dumps(Counter(name for name, _ in pairs).most_common(1)[0][0])} twice")
+    return fields
+
+
+def checked(place: str, value: Any, kind: type[_Kind]) -> _Kind:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in {place}: {error}") from None
+
+
+def checked_stored(place: str, stored: dict[str, Any], kind: type[_Kind]) -> _Kind:
+    """The format comes first, since another one may have other fields. A null is as good as a field left out."""
+    if (found := stored.get("format")) != FORMAT:
+        raise ValueError(f'{place} has the "format" {json.dumps(found)}, but this rowseed reads only format {FORMAT}')
+    return checked(place, {key: value for key, value in stored.items() if value is not None and key != "format"}, kind)
 
 
 def checked_text(what: str, text: str) -> str:

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-import rowseed
-from rowseed._core.batch import BLOCK
+from rowseed import History, SamplingBatch
 from rowseed._core.constants import GREEDY_BELOW
-from rowseed._requests.samplers import ON_HISTORY, is_on
+from rowseed._core.requests import Need
+from rowseed._requests.plan import plan_of
 
 from .samples import Sample
 
@@ -52,24 +52,19 @@ class Passage:
         params = dataclasses.replace(sample.params, **guess.settings(sample))
         prompt, tokens = (positions.new_tensor(ids, dtype=torch.int32) for ids in (sample.prompt_tokens, sample.tokens))
         offsets, given = len(prompt) + positions + guess.shift(sample), tokens[positions].long()
-        if not any(is_on(name, params) for name in ON_HISTORY):
+        needs = plan_of(params).work.needs
+        if not needs & Need.HISTORY:
             prompt = tokens = tokens[:0]
         earlier = tokens.where(torch.arange(len(tokens), device=tokens.device) < positions[:, None], -1)
-        batch = rowseed.SamplingBatch([params], self.logits.device, max_logit_bias=0)
-        keywords = batch._before_the_draw(self.logits, prompt.expand(len(self), -1), earlier, offsets, positions * 0)
-        result = rowseed.audit_tokens(tokens=given, **keywords)
-        margins, slack = result.margins, _coarseness(self.logits)
-        if keywords["allowed"] is not None:
-            # Its edges lie among the likely tokens. One that crosses XTC's can also drop the token before it.
-            slack = slack * (4 if is_on("xtc", params) else 2)
-            # A filter that works as a mask kills what it drops. Rounding can move its edge, so the two race without it.
-            pair = torch.zeros_like(keywords["allowed"])
-            for ids in result.tokens.clamp(min=0), given:
-                pair[torch.arange(len(self)), ids // BLOCK] |= (1 << ids % BLOCK).int()
-            keywords.update(top_k=0, top_p=1.0, min_p=0.0, allowed=pair)
-            margins = rowseed.audit_tokens(tokens=given, **keywords).margins
-        margins, temperature = margins.nan_to_num(torch.inf, torch.inf), keywords["temperature"]
-        gaps = margins * temperature.clamp(max=1).where(temperature >= GREEDY_BELOW, 1)
+        history = History(prompt.expand(len(self), -1), earlier)
+        batch = SamplingBatch([params], self.logits.device, max_logit_bias=0)
+        result = batch.audit_tokens(self.logits, given, offsets, positions * 0, history=history)
+        slack = _coarseness(self.logits)
+        if needs & Need.FILTERS:
+            # Their edges lie among the likely tokens. One that crosses XTC's can also drop the token before it.
+            slack = slack * (4 if params.xtc_probability else 2)
+        margins, temperatures = result.margins.nan_to_num(torch.inf, torch.inf), cast(Tensor, result.temperatures)
+        gaps = margins * temperatures.clamp(max=1).where(temperatures >= GREEDY_BELOW, 1)
         return Redrawn(result.tokens, result.tokens != given, margins, gaps, slack)
 
 

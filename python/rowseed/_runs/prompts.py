@@ -2,17 +2,16 @@
 
 import dataclasses
 import json
-import re
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from rowseed._api.storing import fields_of
-from rowseed._requests.params import SamplingParams
+import msgspec
 
-from .lines import Id, checked_id, checked_text, objects
+from rowseed import SamplingParams
+
+from .lines import Id, checked, checked_text, objects
 
 Messages = list[dict[str, Any]]
 
-_KEYS: dict[str, type] = {"prompt": str, "messages": list}
 # A line may have columns of its own, such as its answer. These would look as if they had an effect.
 _SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
 _SETTINGS |= {"params", "max_tokens", "max_new_tokens", "max_completion_tokens", "stop", "system", "tools"}
@@ -24,48 +23,50 @@ class Prompt(NamedTuple):
     place: str  # names it in a message
 
 
+class _Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(msgspec.Struct):
+    role: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]+\Z")]  # most templates would write "User" into the prompt
+    content: str | list[_Part]
+
+
+class _Line(msgspec.Struct):
+    id: Id | None = None
+    prompt: str | None = None
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)] | None = None
+
+
 def read_prompts(data: bytes, file: str) -> list[Prompt]:
     """Blank lines do not count for the number that stands in for an id, so they change no seed."""
     prompts: dict[Id, Prompt] = {}
     for number, (place, line) in enumerate(objects(data, file), 1):
-        own = number if line.get("id") is None else checked_id(place, line["id"])
-        if own in prompts:
-            raise ValueError(f"{place} repeats the id {json.dumps(own)} of {prompts[own].place}")
-        prompts[own] = Prompt(own, _content(place, line), place)
+        prompt = prompt_of(place, line, number)
+        if prompts.setdefault(prompt.id, prompt) is not prompt:
+            raise ValueError(f"{place} repeats the id {json.dumps(prompt.id)} of {prompts[prompt.id].place}")
     if not prompts:
         raise ValueError(f"{file} has no prompts")
     return list(prompts.values())
 
 
-def _content(place: str, line: dict[str, Any]) -> str | Messages:
+def prompt_of(place: str, line: dict[str, Any], number: int) -> Prompt:
     for key, value in line.items():
         if key in _SETTINGS and value is not None:
             raise ValueError(f'{place} has "{key}", which a line cannot set: remove or rename it')
-        if (meant := key.strip().lower()) != key and meant in ("id", *_KEYS) and meant not in line:
+        if (meant := key.strip().lower()) != key and meant in _Line.__struct_fields__ and meant not in line:
             raise ValueError(f'{place} has {json.dumps(key)}: write it as "{meant}"')
-    given = fields_of(place, {key: line[key] for key in _KEYS if line.get(key) is not None}, {}, _KEYS)
-    if len(given) != 1:
+    given = checked(place, line, _Line)
+    if (given.prompt is None) == (given.messages is None):
         keys = json.dumps([key for key in line if line[key] is not None])[:100]
         raise ValueError(f'{place} must have either "prompt" or "messages", but it has values for {keys}')
-    if "prompt" in given:
-        return checked_text(f"the prompt in {place}", given["prompt"])
-    messages: Messages = given["messages"]
-    if not messages:
-        raise ValueError(f'in {place}, "messages" is empty')
-    for number, message in enumerate(messages, 1):
-        if isinstance(message, dict) and isinstance(message.get("content"), list):
-            message["content"] = _joined(f"message {number} in {place}", message["content"])
-        for key in "role", "content":
-            if not isinstance(message, dict) or not isinstance(message.get(key), str):
-                raise ValueError(f'message {number} in {place} must be an object whose "{key}" is a string')
-            checked_text(f"message {number} in {place}", message[key])
-        if not re.fullmatch("[a-z_]+", message["role"]):  # most templates would write it into the prompt as it is
-            raise ValueError(f'message {number} in {place} has the role {message["role"]!r}: write it like "user"')
-    return messages
+    content = [_joined(message) for message in line["messages"]] if given.prompt is None else given.prompt
+    checked_text(place, json.dumps([given.id, content], ensure_ascii=False))
+    return Prompt(number if given.id is None else given.id, content, place)
 
 
-def _joined(place: str, parts: list[Any]) -> str:
-    """OpenAI's other form of content. vLLM joins it with newlines too."""
-    if not all(isinstance(it, dict) and it.get("type") == "text" and isinstance(it.get("text"), str) for it in parts):
-        raise ValueError(f'{place} has a part that is not {{"type": "text", "text": ...}}: a run takes only text')
-    return "\n".join(part["text"] for part in parts)
+def _joined(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's other form of content is a list of parts. vLLM joins them with newlines too."""
+    parts = message["content"]
+    return message if isinstance(parts, str) else {**message, "content": "\n".join(part["text"] for part in parts)}

@@ -2,37 +2,43 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rowseed._api.storing import fields_of
-from rowseed._requests.params import SamplingParams
+import msgspec
+from msgspec import Meta
 
-from .lines import Id, checked_id, objects
+from rowseed import SamplingParams
 
-FORMAT = 1
+from .lines import FORMAT, Id, checked_stored, objects
+
 LINE_START = b'{"format": %d, "id": ' % FORMAT
 _SHOWN = 60  # characters of a value in a message
-_REQUIRED = {"format": int, "params": dict, "prompt_tokens": list, "tokens": list}
-_OPTIONAL = {"sample": int, "text": str, "finish": str, "leads": list, "model": str, "revision": str, "dtype": str}
-_OPTIONAL |= {"device": str, "run_seed": str, "max_new_tokens": int, "stop": list, "date": str, "versions": dict}
+
+Tokens = list[Annotated[int, Meta(ge=0)]]
+if TYPE_CHECKING:
+    Params = SamplingParams
+else:
+    Params = Any  # msgspec hands it on as it is, since `SamplingParams` reads its own JSON
 
 
-@dataclasses.dataclass(kw_only=True)
-class Sample:
+def params_of(stored: Any) -> SamplingParams:
+    return stored if isinstance(stored, SamplingParams) else SamplingParams.from_json(json.dumps(stored))
+
+
+class Sample(msgspec.Struct, kw_only=True):
     """Token j is drawn at the offset `len(prompt_tokens) + j`."""
 
     id: Id
     sample: int = 0
     text: str | None = None
     finish: str | None = None
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    leads: list[float | None] | None = None  # over the runner-up, in nats; None where no other token was kept
-    prompt_tokens: list[int]
-    params: SamplingParams
-    run_seed: str | None = None
+    tokens: Tokens
+    leads: list[Annotated[float, Meta(ge=0, lt=1e300)] | None] | None = None  # over the runner-up, in nats
+    prompt_tokens: Annotated[Tokens, Meta(min_length=1)]
+    params: Params
+    run_seed: Annotated[str, Meta(pattern="^-?[0-9]{1,20}$")] | None = None
     max_new_tokens: int | None = None
     stop: list[str] | None = None
     date: str | None = None  # that the chat template saw, if it reads one
@@ -42,6 +48,11 @@ class Sample:
     device: str | None = None
     versions: dict[str, str] | None = None
 
+    def __post_init__(self) -> None:
+        self.params = params_of(self.params)
+        if self.leads is not None and len(self.leads) != len(self.tokens):
+            raise ValueError('"leads" must have a number or null for each token')
+
     @property
     def key(self) -> tuple[Id, int]:
         return self.id, self.sample
@@ -49,8 +60,11 @@ class Sample:
     def __str__(self) -> str:
         return f"id {json.dumps(self.id, ensure_ascii=False)}, sample {self.sample}"
 
+    def with_settings(self, **settings: Any) -> "Sample":
+        return msgspec.structs.replace(self, params=dataclasses.replace(self.params, **settings))
+
     def to_line(self) -> bytes:
-        stored = {"format": FORMAT, **vars(self), "params": json.loads(self.params.to_json())}
+        stored = {"format": FORMAT, **msgspec.structs.asdict(self), "params": json.loads(self.params.to_json())}
         return json.dumps(stored, allow_nan=False).encode() + b"\n"
 
 
@@ -61,41 +75,14 @@ def read_run(path: Path) -> list[Sample]:
 
 
 def parse_run(data: bytes, file: str) -> list[Sample]:
+    """Fields that a user has added, such as a score, are passed over."""
     places: dict[tuple[Id, int], str] = {}
     samples = []
     for place, line in objects(data, file):
-        samples.append(sample := _sample(place, line))
+        samples.append(sample := checked_stored(place, line, Sample))
         if places.setdefault(sample.key, place) != place:
             raise ValueError(f"{place} repeats {sample}, of {places[sample.key]}")
     return samples
-
-
-def _sample(place: str, line: dict[str, Any]) -> Sample:
-    """Fields that a user has added, such as a score, are passed over."""
-    if line.get("format", FORMAT) != FORMAT:
-        raise ValueError(f'in {place}, "format" is {line["format"]!r}, but this rowseed reads only format {FORMAT}')
-    known = {key: value for key, value in line.items() if key in _REQUIRED | _OPTIONAL and value is not None}
-    fields = fields_of(place, known, _REQUIRED, _OPTIONAL)
-    del fields["format"]
-    for name in "prompt_tokens", "tokens":
-        if not all(type(token) is int and token >= 0 for token in fields[name]):
-            raise ValueError(f'in {place}, "{name}" must hold token ids, with no padding')
-    if not fields["prompt_tokens"]:
-        raise ValueError(f'in {place}, "prompt_tokens" is empty')
-    leads = fields.get("leads", fields["tokens"])
-    if len(leads) != len(fields["tokens"]) or not all(_is_lead(lead) for lead in leads):
-        raise ValueError(f'in {place}, "leads" must have a number or null for each token')
-    if not re.fullmatch("-?[0-9]{1,20}", fields.get("run_seed", "0")):
-        raise ValueError(f'in {place}, "run_seed" must be a decimal integer')
-    try:
-        fields["params"] = SamplingParams.from_json(json.dumps(fields["params"]))
-    except ValueError as error:
-        raise ValueError(f"in {place}: {error}") from None
-    return Sample(id=checked_id(place, line.get("id")), **fields)
-
-
-def _is_lead(value: Any) -> bool:
-    return value is None or (type(value) in (int, float) and 0 <= value < 1e300)
 
 
 def differences(a: Sample, b: Sample, names: tuple[str, ...]) -> list[str]:

@@ -4,7 +4,8 @@ import fcntl
 import os
 from pathlib import Path
 
-from .samples import LINE_START, Sample, parse_run
+from .lines import Id
+from .samples import LINE_START, Sample, differences, parse_run
 
 
 class RunFile:
@@ -50,6 +51,17 @@ class RunFile:
                 raise
             self._whole = len(data) - len(last)
             self.done = parse_run(data[: self._whole], str(self.path))
+
+    def keys_among(self, planned: list[Sample]) -> set[tuple[Id, int]]:
+        """The keys of the samples that are written, each of which must be one of those that are planned."""
+        wanted = {sample.key: sample for sample in planned}
+        for sample in self.done:
+            if sample.key not in wanted:
+                raise ValueError(f"cannot resume {self.path}: it has {sample}, which these prompts and -n do not give")
+            names = "run_seed", "model", "revision", "dtype", "max_new_tokens", "stop", "prompt_tokens", "params"
+            if found := differences(sample, wanted[sample.key], names):
+                raise ValueError(f"cannot resume {self.path}: for {sample}, it and this command have {found[0]}")
+        return {sample.key for sample in self.done}
 
     def append(self, samples: list[Sample]) -> None:
         descriptor = self._open(os.O_CREAT | os.O_EXCL) if self._descriptor is None else self._descriptor

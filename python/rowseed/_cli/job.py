@@ -1,0 +1,88 @@
+"""From the flags of `rowseed generate` to its prompts, and to the samples that it has to draw for them."""
+
+import argparse
+import dataclasses
+import secrets
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rowseed import SamplingParams, _terminal, derive_seed
+from rowseed._runs.prompts import Prompt, prompt_of, read_prompts
+from rowseed._runs.record import Record
+from rowseed._runs.samples import Sample
+from rowseed._runs.settings import params_for
+from rowseed._runs.texts import ids_of
+
+from . import flags
+
+if TYPE_CHECKING:
+    from rowseed._runs.model import Model
+
+_MAX_SAMPLES = 1_000_000
+
+
+def read(name: str) -> bytes:
+    return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+
+
+def prompts_of(arguments: argparse.Namespace, record: Record | None) -> list[Prompt]:
+    if arguments.input is not None:
+        prompts = read_prompts(read(arguments.input), "the input" if arguments.input == "-" else arguments.input)
+    else:
+        contents = enumerate(arguments.prompts if record is None else (it.prompt for it in record.requests), 1)
+        prompts = [prompt_of(f"prompt {n}", {"prompt" if type(it) is str else "messages": it}, n) for n, it in contents]
+    if (count := (arguments.n or 1) * len(prompts)) > _MAX_SAMPLES:
+        raise ValueError(f"a run has at most {_MAX_SAMPLES:,} samples, and this would have {count:,}")
+    given = flags.settings(arguments)
+    for name, values in given.items():
+        if len(values) not in (1, len(prompts)):
+            raise ValueError(f"{flags.flag(name)} is given {len(values)} times: give it once, or once for each prompt")
+    for row in range(max(map(len, given.values()), default=0)):  # a bad value is refused before the model loads
+        SamplingParams(**_row(given, row), end_tokens=[0])
+    return [
+        it._replace(content=[{"role": "user", "content": it.content}])
+        if arguments.chat and isinstance(it.content, str)
+        else it
+        for it in prompts
+    ]
+
+
+def _row(given: dict[str, list[Any]], row: int) -> dict[str, Any]:
+    return {name: values[row % len(values)] for name, values in given.items()}
+
+
+def samples_of(
+    arguments: argparse.Namespace, prompts: list[Prompt], model: "Model", record: Record | None
+) -> list[Sample]:
+    """Each has all but its tokens."""
+    given, count, samples = {"seed": [secrets.randbits(63)], **flags.settings(arguments)}, arguments.n or 1, []
+    # A run derives even the seed of a lone sample, since --resume can add others to it.
+    has_own_seed = len(given["seed"]) == count * len(prompts) and (len(prompts) > 1 or arguments.out is None)
+    shared = {name: getattr(arguments, name) for name in ("max_new_tokens", "stop", "date")} | model.about
+    stated, breakers = {} if arguments.no_model_defaults else model.settings, tuple[int, ...]()
+    for row, prompt in enumerate(prompts):
+        ids = ids_of(model.tokenizer, prompt, arguments.date)
+        model.check_length(prompt.place, len(ids), arguments.max_new_tokens)
+        if record is not None:
+            params = record.requests[row].params
+        elif (params := params_for(stated, _row(given, row), model.end_tokens, len(ids))).dry_multiplier:
+            breakers = breakers or flags.with_breakers(params, arguments, model).dry_breakers  # slow to find
+            params = dataclasses.replace(params, dry_breakers=breakers)
+        if row == 0:
+            _describe(params, count)
+        for number in range(count):
+            sample = Sample(id=prompt.id, sample=number, tokens=[], prompt_tokens=ids, params=params, **shared)
+            if record is None and not has_own_seed:  # vLLM and SGLang take 63 bits as they are
+                sample = sample.with_settings(seed=derive_seed(params.seed, prompt.id, number) % (1 << 63))
+                sample.run_seed = str(params.seed)
+            samples.append(sample)
+    return samples
+
+
+def _describe(params: SamplingParams, count: int) -> None:
+    off = vars(SamplingParams()) | {"seed": None, "temperature": None}
+    on = [f"{name} {value}"[:80] for name, value in vars(params).items() if value != off[name]]
+    _terminal.tell(f"Drawing with {', '.join(on)}.")
+    if params.temperature == 0 and count > 1:
+        _terminal.tell("The draws are greedy, so a prompt's samples will be equal.")
