@@ -63,7 +63,7 @@ def main() -> int:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     stored = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32).state_dict()
     prompts = np.array([(ids + [-1] * LENGTH)[:LENGTH] for ids in tokenizer(PROMPTS).input_ids])
-    seeds = np.array(SEEDS, "<u8").view("<u4").reshape(-1, 2)  # `jit` would keep only the low half of a uint64
+    seeds = rowseed.jax.pack_seeds(SEEDS)  # `jit` would keep only the low half of a uint64
     settings = {name: np.array(column) for name, column in SETTINGS.items()}
     results = decode({name: weight.numpy() for name, weight in stored.items()}, prompts, seeds, settings)
     texts, logits = map(np.array, results)

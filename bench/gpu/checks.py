@@ -61,7 +61,7 @@ OPERATIONS: dict[str, Callable[..., object]] = {
     "verify_draft": lambda logits, ids, **rest: rowseed.verify_draft(
         logits[:, None].expand(-1, 3, -1), ids[:, :2], **rest
     ),
-    "logprobs": lambda logits, ids, seed, offset, **rest: rowseed.logprobs(logits, ids, **rest),
+    "logprobs": lambda logits, ids, seed, offset, **rest: rowseed.logprobs(logits, ids, mode="raw", **rest),
     "count_kept": lambda ids, seed, offset, **rest: rowseed.count_kept(**rest),
     "kept_mask": lambda ids, seed, offset, **rest: rowseed.kept_mask(**rest),
     "filter_logits": lambda ids, seed, offset, **rest: rowseed.filter_logits(**rest),

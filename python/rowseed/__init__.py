@@ -16,7 +16,7 @@ from ._core.batch import NO_TOKEN
 from ._requests.history import History
 from ._requests.params import SamplingParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NO_TOKEN",

@@ -1,10 +1,10 @@
 """The filters that stay out of the fused draw. Each returns a bitmask, for the `allowed` of the next or of `sample`.
 
-They all take these arguments. `logits` is [B, V] or [B, T, V]. A filter's values and `temperature` are each a scalar,
-a list or a [B] tensor. The filter sees the distribution of the `allowed` tokens at that temperature, and a greedy row
-keeps its first token. A bad value inside a tensor leaves its row no token. `SamplingBatch.step` runs them in any order.
+A filter sees the distribution of the `allowed` tokens at its temperature, and a greedy row keeps its first token. A bad
+value inside a tensor leaves its row no token. A `SamplingBatch` runs the filters in any order.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from ._backends import BackendName, checked_name
 from ._core import arguments, batch, ops
 from ._core.arguments import Integers, Reals
-from ._requests.samplers import SAMPLER_SETTINGS
+from ._requests.samplers import FIELDS, SAMPLERS
 
 __all__ = ["epsilon", "eta", "top_h", "top_n_sigma", "typical", "xtc"]
 
@@ -29,13 +29,17 @@ def typical(
     """Keeps the tokens whose surprisal is nearest to the entropy, until they have this probability.
 
     Args:
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         mass: at least 0; off from 1 up.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.typical(torch.tensor([[0.4, 0.2, 0.2, 0.2]]).log(), 0.5)  # all but the likeliest
         tensor([[14]], dtype=torch.int32)
     """
-    return _narrow(batch.TYPICAL, logits, {"mass": ("typical_p", mass)}, temperature, allowed, backend)
+    return _narrow("typical", logits, {"mass": mass}, temperature, allowed, backend)
 
 
 def epsilon(
@@ -49,13 +53,17 @@ def epsilon(
     """Keeps the tokens of at least this probability, and always the likeliest.
 
     Args:
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         cutoff: from 0, which is off, to 1.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.epsilon(torch.tensor([[0.2, 0.5, 0.3]]).log(), 0.3)  # bits 1 and 2
         tensor([[6]], dtype=torch.int32)
     """
-    return _narrow(batch.EPSILON, logits, {"cutoff": ("epsilon_cutoff", cutoff)}, temperature, allowed, backend)
+    return _narrow("epsilon", logits, {"cutoff": cutoff}, temperature, allowed, backend)
 
 
 def eta(
@@ -69,13 +77,17 @@ def eta(
     """As `epsilon`, at the lesser of `cutoff` and `sqrt(cutoff) * exp(-entropy)`.
 
     Args:
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         cutoff: from 0, which is off, to 1.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.eta(torch.tensor([[0.2, 0.5, 0.3]]).log(), 0.4)  # the limit is 0.23
         tensor([[6]], dtype=torch.int32)
     """
-    return _narrow(batch.ETA, logits, {"cutoff": ("eta_cutoff", cutoff)}, temperature, allowed, backend)
+    return _narrow("eta", logits, {"cutoff": cutoff}, temperature, allowed, backend)
 
 
 def top_h(
@@ -89,13 +101,17 @@ def top_h(
     """Of the first 100 tokens, keeps those that hold at most this share of the 100's entropy, and always the first.
 
     Args:
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         share: from 0, which is off, to 1.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.top_h(torch.tensor([[0.2, 0.5, 0.3]]).log(), 0.7)  # bits 1 and 2
         tensor([[6]], dtype=torch.int32)
     """
-    return _narrow(batch.TOP_H, logits, {"share": ("top_h", share)}, temperature, allowed, backend)
+    return _narrow("top_h", logits, {"share": share}, temperature, allowed, backend)
 
 
 def top_n_sigma(
@@ -104,13 +120,17 @@ def top_n_sigma(
     """Keeps the logits within n standard deviations of the largest. No temperature but 0 changes the result.
 
     Args:
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         n: off for 0 or less.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.top_n_sigma(torch.tensor([[0.2, 0.5, 0.3]]).log(), 1.5)  # bits 1 and 2
         tensor([[6]], dtype=torch.int32)
     """
-    return _narrow(batch.TOP_N_SIGMA, logits, {"n": ("top_n_sigma", n)}, temperature, allowed, backend)
+    return _narrow("top_n_sigma", logits, {"n": n}, temperature, allowed, backend)
 
 
 def xtc(
@@ -127,37 +147,43 @@ def xtc(
     """Now and then, drops all but the last of the tokens that have at least the probability `threshold`.
 
     Args:
-        seed: it and `offset` are those of the draw. The coin is independent of the draw's noise. Position t of
-            [B, T, V] logits is at `offset + t`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
+        seed: that of the draw. The coin is independent of the draw's noise.
+        offset: that of the draw. Position t of [B, T, V] logits is at `offset + t`.
         probability: how often, from 0 to 1.
         threshold: from 0 to 1.
+        temperature: at least 0: what the filter sees the logits at. It is a scalar, a list or a [B] tensor.
+        allowed: the tokens that earlier filters or a grammar left: a bitmask, or a bool mask.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filters.xtc(torch.tensor([[0.2, 0.5, 0.3]]).log(), 42, 0, 1.0, 0.25)  # bits 0 and 2
         tensor([[5]], dtype=torch.int32)
     """
-    given = {"probability": ("xtc_probability", probability), "threshold": ("xtc_threshold", threshold)}
-    return _narrow(batch.XTC, logits, given, temperature, allowed, backend, seed, offset)
+    given = {"probability": probability, "threshold": threshold}
+    return _narrow("xtc", logits, given, temperature, allowed, backend, seed, offset)
 
 
 def _narrow(
-    kind: int,
+    name: str,
     logits: Any,
-    given: dict[str, tuple[str, Any]],
+    given: dict[str, Any],
     temperature: Any,
     allowed: Any,
     backend: Any,
     seed: Any = 0,
     offset: Any = 0,
 ) -> Tensor:
-    """`given` has the setting and the value of each of the filter's arguments."""
-    logits = arguments.detached(arguments.logits_with_positions(logits))
+    """`given` has the filter's own arguments, in the order of its columns."""
+    logits, sampler = arguments.detached(arguments.logits_with_positions(logits)), SAMPLERS[name]
     call = arguments.make_batch(logits, (seed, offset, temperature, 0, 1.0, 0.0, "top_k_first"), allowed, None)
-    table = {name: SAMPLER_SETTINGS[setting] for name, (setting, _) in given.items()}
-    read = arguments.Columns(len(logits), logits.device, None).read(table, [value for _, value in given.values()])
+    table: dict[str, Any] = {own: FIELDS[field].setting for own, field in zip(given, sampler.columns, strict=True)}
+    read = arguments.Columns(len(logits), logits.device, None).read(table, [*given.values()])
     ones = logits.new_ones(len(logits), dtype=torch.float32)
     columns = [ones * (it.float() if isinstance(it, Tensor) else it) for it in read.values()]
-    kinds = torch.where(columns[0] >= 1 if kind == batch.TYPICAL else columns[0] <= 0, batch.KEEP, kind * ones)
+    kinds = torch.where(
+        sampler.is_on(SimpleNamespace(**{sampler.columns[0]: columns[0]})), sampler.stage * ones, batch.KEEP
+    )
     for column, setting in zip(columns, table.values(), strict=True):
         kinds = torch.where((column >= setting.low) & (column <= setting.high), kinds, -1)
     stages = torch.stack([kinds, columns[0], columns[-1]], 1).masked_fill(kinds[:, None] < 0, -1)

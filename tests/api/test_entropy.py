@@ -1,7 +1,6 @@
 """`logprobs_with_entropy`, and the forms of the kept set that a trainer uses."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -61,16 +60,17 @@ def test_the_entropy_s_gradient_under_transforms(way):
     assert_same(way(entropy)(normal(2, 9)), torch.autograd.functional.jacobian(entropy, normal(2, 9)))
 
 
-@pytest.mark.parametrize("function", [rowseed.logprobs, rowseed.logprobs_with_entropy])
-def test_a_setting_with_no_mode_warns_at_the_caller_s_line(function):
+def through_a_head(logits, tokens, **keywords):
+    return rowseed.linear_logprobs(logits, torch.eye(9), tokens, **keywords)
+
+
+@pytest.mark.parametrize("function", [rowseed.logprobs, rowseed.logprobs_with_entropy, through_a_head])
+def test_a_setting_with_no_mode_is_refused(function):
     arguments = normal(2, 9), torch.tensor([1, 2])
-    with pytest.warns(UserWarning, match="ignores temperature, top_k") as caught:
-        warned = function(*arguments, temperature=0.5, top_k=torch.tensor(3))
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_same(function(*arguments, temperature=0.5, mode="raw"), warned)
-        assert_same(function(*arguments, temperature=1), warned)
+    for call in function, torch.compile(function, backend="eager"):
+        with pytest.raises(ValueError, match="temperature, top_k needs a mode"):
+            call(*arguments, temperature=0.5, top_k=torch.tensor(3))
+    assert_same(function(*arguments, temperature=0.5, mode="raw"), function(*arguments, temperature=1))
 
 
 def test_kept_tokens_lists_a_set_best_first_or_not_at_all():

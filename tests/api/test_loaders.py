@@ -49,6 +49,52 @@ OLLAMA = LLAMA_CPP | dict(top_p=0.9, min_p=0)
             dict(temperature=1.25, penalty_last_n=9, samplers=["penalties", "temperature"]),
         ),
         (LLAMA, {"model": "m", "options": {"num_ctx": 4096, "top_k": 20}}, OLLAMA | {"top_k": 20}),
+        (
+            OPENAI,
+            {"speed": 1.5, "dry_run": True, "temp_dir": "/tmp", "metadata": {"seed": "a"}, "ignore_eos": True},
+            {},
+        ),
+        (OPENAI, {"min_tokens": 5, "watermarking": False, "beam_width": None}, dict(min_tokens=5)),
+        (OPENAI, {"sampling_params": {"min_new_tokens": 5}}, dict(min_tokens=5)),
+        (OPENAI, {"extra_body": '{"top_k": 20}', "temperature": "0.5"}, dict(top_k=20, temperature=0.5)),
+        (OPENAI, {"custom_token_bans": "4, 9"}, dict(logit_bias={4: -math.inf, 9: -math.inf})),
+        (OPENAI, {"dry_multiplier": 0, "dry_sequence_breakers": '[":"]', "custom_token_bans": ""}, {}),
+        (OPENAI, {"rep_pen": 1.2, "rep_pen_range": 0, "repeat_last_n": 0}, dict(repetition_penalty=1.2)),
+        (
+            HUB,
+            {"min_new_tokens": 3, "min_length": 9, "eos_token_id": [7, 2]},
+            dict(temperature=0, top_k=50, min_tokens=3, end_tokens=[2, 7]),
+        ),
+        (
+            LLAMA,
+            {"repeat_last_n": 128, "rep_pen_range": 128, "repetition_penalty_range": 128},
+            LLAMA_CPP | {"penalty_last_n": 128},
+        ),
+        (LLAMA, {"rep_pen": 1, "do_sample": False, "no_repeat_ngram_size": 3, "eta_cutoff": 3}, LLAMA_CPP),
+        (
+            LLAMA,
+            {"samplers": ["penalties", "typ_p", "tfs_z", "typical_p", "adaptive_p"], "adaptive_target": -1},
+            dict(penalty_last_n=64, samplers=["penalties", "typical"]),
+        ),
+        (
+            LLAMA,
+            {"dry_multiplier": 0.8, "dry_sequence_breakers": []},
+            LLAMA_CPP | {"dry_multiplier": 0.8, "dry_penalty_last_n": 64},
+        ),
+        (
+            LLAMA,
+            {
+                "general.name": "m",
+                "general.sampling.temp": "0.600000",
+                "general.sampling.sequence": "top_k;temperature",
+            },
+            dict(temperature=0.6, top_k=40, penalty_last_n=64, samplers=["top_k", "temperature"]),
+        ),
+        (
+            LLAMA,
+            {"metadata": {"general.sampling.penalty_repeat": {"type": "FLOAT32", "value": 1.5}}},
+            LLAMA_CPP | {"repetition_penalty": 1.5},
+        ),
     ],
 )
 def test_a_source_keeps_its_defaults_and_special_values(load, source, expected):
@@ -80,6 +126,10 @@ def test_llama_cpp_s_two_special_seeds_are_fresh(seed):
     assert (OPENAI({"seed": seed}).seed == seed) == (seed > 0) and LLAMA({"seed": 5}).seed == 5
 
 
+def test_a_seed_may_come_under_several_names():
+    assert LLAMA({"seed": 7, "sampler_seed": 7}).seed == OPENAI({"sampler_seed": 7}).seed == 7
+
+
 def test_texts_become_the_tokenizer_s_ids():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     params = LLAMA({"dry_multiplier": 0.8, "logit_bias": [[" the", -1]]}, tokenizer=tokenizer)
@@ -95,17 +145,30 @@ def test_texts_become_the_tokenizer_s_ids():
         (HUB, {"num_beams": 4}, "num_beams=4"),
         (HUB, {"forced_bos_token_id": 0}, "forced_bos_token_id=0"),
         (HUB, {"bad_words_ids": [[1, 2]]}, r"\[1, 2\] in bad_words_ids"),
-        (HUB, {"do_sample": "true"}, "do_sample must be"),
+        (HUB, {"do_sample": "true"}, "in do_sample: Expected `bool`"),
         (HUB, "generation_config.json", "for a file, pass a Path"),
         (OPENAI, {"top_a": 0.2}, "top_a=0.2"),
-        (OPENAI, {"temprature": 0.2}, "is it 'temperature'"),
-        (OPENAI, {"temperature": "0,7"}, "temperature must be a number"),
+        (HUB, {"min_length": 30}, "min_length=30"),
+        (OPENAI, {"beam_width": 4}, "beam_width=4"),
+        (OPENAI, {"watermarking": True}, "watermarking=True"),
+        (OPENAI, {"watermark": {"key": 1}}, "watermark="),
+        (OPENAI, {"trace_decode_token_ids": [0]}, "trace_decode_token_ids"),
+        (OPENAI, {"thinking_token_budget": 0}, "thinking_token_budget=0"),
+        (OPENAI, {"ban_eos_token": True}, "ban_eos_token=True"),
+        (OPENAI, {"dynamic_temperature": True, "dynatemp_high": 2}, "dynamic_temperature=True"),
+        (OPENAI, {"min_tokens": 3, "stop_token_ids": [5]}, "pass them all as end_tokens"),
+        (OPENAI, {"extra_body": "top_k=3"}, "extra_body is not valid JSON"),
+        (OPENAI, {"best_of": 1, "extra_body": {"best_of": 3}}, "best_of twice"),
+        (OPENAI, {"seed": 7, "sampler_seed": 8}, "seed twice"),
+        (OPENAI, {"logit_bias": {"5": True}}, "in logit_bias"),
+        (LLAMA, {"general.sampling.mirostat": 2}, "mirostat=2"),
+        (OPENAI, {"temperature": "0,7"}, "in temperature: Expected `float`"),
         (OPENAI, {"top_k": 1, "extra_body": {"top_k": 2}}, "top_k twice"),
         (OPENAI, {"options": {}}, "use from_llama_cpp"),
         (OPENAI, "[]", "must be a JSON object"),
         (LLAMA, {"mirostat": 2}, "mirostat=2, which carries state"),
         (LLAMA, {"adaptive_target": 0.5}, "adaptive_target=0.5, which carries state"),
-        (LLAMA, {"samplers": ["top_k", "adaptive_p"]}, "adaptive_p, which carries state"),
+        (LLAMA, {"samplers": ["top_k", "mirostat"]}, "mirostat, which carries state"),
         (LLAMA, {"min_keep": 5}, "min_keep=5"),
         (LLAMA, {"ignore_eos": True}, "ignore_eos"),
         (LLAMA, {"dry_multiplier": 0.8}, "pass the model's tokenizer"),

@@ -101,16 +101,20 @@ def test_a_bad_value_is_named(name, value):
     [
         ("", "not valid JSON"),
         ('{"stream": 1, "seed": "1",}', "not valid JSON"),
-        pytest.param("[" * 100_000, "nested more than", id="unclosed brackets"),
-        pytest.param(f'{{"stream": {"[" * 900}{"]" * 900}}}', "nested more than", id="deep value"),
-        ("[]", "must be an object"),
-        ('{"seed": "1"}', 'no "stream"'),
-        ('{"stream": 1, "seed": null}', 'no "seed"'),
+        pytest.param("[" * 100_000, "not valid JSON", id="unclosed brackets"),
+        pytest.param(
+            f'{{"stream": 1, "seed": {"[" * 800}{"]" * 800}}}', r"got `array` - at `\$.seed`", id="deep value"
+        ),
+        ("[]", "Expected `object`"),
+        ('{"seed": "1"}', 'needs a "stream"'),
+        ('{"stream": 1, "seed": null}', 'and a "seed"'),
         ('{"stream": 2, "seed": "1"}', "for stream 2"),
-        ('{"stream": 1, "seed": 1.8446744073709552e19}', "seed must be an integer"),
-        ('{"stream": 1, "seed": "1", "topp": 0.5}', r"unknown fields \['topp'\]"),
+        ('{"stream": 1, "seed": 1.8446744073709552e19}', r"got `float` - at `\$.seed`"),
+        ('{"stream": 1, "seed": "1", "topp": 0.5}', "unknown field `topp`"),
         ('{"stream": 1, "seed": "1", "top_k": 1, "top_k": 2}', '"top_k" twice'),
-        ('{"stream": 1, "seed": "1", "top_p": "0,9"}', "top_p must be a number"),
+        ('{"stream": 1, "seed": "1", "top_p": "0,9"}', r"'0,9' - at `\$.top_p`"),
+        ('{"stream": 1, "seed": "1", "top_p": -1}', "top_p must be at least 0"),
+        ('{"stream": 1, "seed": "1", "logit_bias": {"a": 1}}', "a token id in logit_bias must be an integer"),
     ],
 )
 def test_bad_json_is_explained(text, message):

@@ -162,6 +162,15 @@ def test_no_check_runs_during_a_capture(gpu, monkeypatch):
     assert max(gpu.cuda.vocabs) > 70
 
 
+def test_a_gpu_s_backend_is_not_captured_before_it_is_checked(gpu, monkeypatch):
+    monkeypatch.setattr(self_check, "must_wait", lambda device: True)
+    device = torch.device("cuda", 0)
+    with pytest.raises(RuntimeError, match=r"has not checked its 'cuda' backend.*call rowseed\.warm_up"):
+        _backends.choose("auto", device)
+    _backends._passed["cuda", device] = True
+    assert _backends.choose("auto", device) is gpu.cuda
+
+
 def test_a_capture_is_noticed(monkeypatch):
     for capturing in True, False:
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda capturing=capturing: capturing)

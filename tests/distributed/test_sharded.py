@@ -1,5 +1,6 @@
 """Sharded calls over gloo give every rank the bits that the `torch` backend gives on whole rows."""
 
+import functools
 import itertools
 import math
 from unittest import mock
@@ -187,6 +188,54 @@ def test_a_broken_promise_costs_only_that_row(ranks, max_top_k):
             assert not grad[broken].any()
 
 
+def disagreeing(group, backend, route, name):
+    """The last rank has another value for one argument, in the odd rows."""
+    rows, differs = 8, torch.arange(8) % 2 * (dist.get_rank(group) == dist.get_world_size(group) - 1)
+    logits = Cases(0).normal(rows, 90)
+    shard, local = own_part(group, logits, even_slices(90, dist.get_world_size(group)))
+    given = {
+        "seed": torch.arange(rows),
+        "offset": torch.arange(rows),
+        "temperature": 1 + torch.arange(rows) / 8,
+        **route,
+    }
+    given |= {"allowed": torch.full((rows, 3), -2, dtype=torch.int32), "index": torch.arange(rows), "mode": "filtered"}
+    given |= {"tokens": logits[:, 1:32].argmax(1) + 1, "backend": backend}
+
+    def results(sample, logprobs, *first):
+        drawn = sample(*first, **{key: it for key, it in given.items() if key not in ("tokens", "mode")})
+        return drawn, logprobs(*first, **{key: it for key, it in given.items() if key not in ("seed", "offset")})
+
+    tokens, scores = results(rowseed.sample, rowseed.logprobs, logits)
+    given[name] = given[name] - (differs[:, None].int() if name == "allowed" else differs)
+    odd = torch.arange(rows) % 2 == 1
+    tokens[odd & (name != "tokens")], scores[odd & (name not in ("seed", "offset"))] = rowseed.NO_TOKEN, math.nan
+    assert_same(results(sample_sharded, logprobs_sharded, local, shard), (tokens, scores))
+
+
+@pytest.mark.parametrize("name", ["seed", "offset", "temperature", "allowed", "index", "tokens"])
+@pytest.mark.parametrize("route", [{}, {"top_k": 5}, {"top_p": 0.9}], ids=str)
+def test_a_row_on_which_the_ranks_disagree_has_no_token(ranks, route, name):
+    ranks.run(3, disagreeing, "cpu", route, name)
+    ranks.run(2, disagreeing, "torch", route, name)
+
+
+def with_own_scalars(group):
+    logits, rank = Cases(0).normal(4, 90), dist.get_rank(group)
+    shard, local = own_part(group, logits, even_slices(90, 2))
+    for seed, settings in (rowseed.SamplingParams().seed, {}), (1, {"top_p": 0.9 - rank / 10}):
+        assert sample_sharded(local, shard, seed, 0, **settings).tolist() == [rowseed.NO_TOKEN] * 4
+    assert logprobs_sharded(local, shard, torch.arange(4), mode=MODES[rank], temperature=0.5).isnan().all()
+    drawn = sample_sharded(local, shard, [2**64 - 1] * 4 if rank else -1, 0, temperature=[0.7] * 4 if rank else 0.7)
+    assert_same(drawn, rowseed.sample(logits, -1, 0, temperature=0.7))
+    with pytest.raises(ValueError, match="temperature needs a mode"):
+        logprobs_sharded(local, shard, drawn, temperature=0.5)
+
+
+def test_scalars_are_compared_by_their_values(ranks):
+    ranks.run(2, with_own_scalars)
+
+
 class Traffic(TorchDispatchMode):
     """Lists the collectives, and refuses any read of a tensor's value by the host."""
 
@@ -275,7 +324,8 @@ def misuse(group):
         ("temperature must be at least 0", (logits, shard), {"temperature": -1}),
         ("backend must be one of", (logits, shard), {"backend": "gloo"}),
     ]:
-        for call, rest in (sample_sharded, (0, 0)), (logprobs_sharded, (torch.zeros(2, dtype=torch.int64),)):
+        scored = functools.partial(logprobs_sharded, mode="filtered")
+        for call, rest in (sample_sharded, (0, 0)), (scored, (torch.zeros(2, dtype=torch.int64),)):
             with pytest.raises((TypeError, ValueError), match=message):
                 call(*arguments, *rest, **settings)
     no_rows = logits[:0].requires_grad_()

@@ -52,6 +52,8 @@ def to_torch(array):
 
 def in_jax(operation, *arguments, **keywords):
     keywords = {name: to_jax(value) for name, value in keywords.items()}
+    if operation != "logprobs" and isinstance(seed := arguments[1], torch.Tensor):  # as a JAX array it might be cut
+        arguments = arguments[0], seed.numpy(), *arguments[2:]
     return getattr(rowseed.jax, operation)(*map(to_jax, arguments), **keywords)
 
 

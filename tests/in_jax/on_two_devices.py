@@ -16,7 +16,7 @@ import rowseed.jax  # noqa: E402 (it must not change those)
 LOGITS = torch.randn(4, 3001, generator=torch.Generator().manual_seed(0))
 SEEDS, SETTINGS = [1, 2, 3, 4], {"top_k": [0, 5, 500, 0], "top_p": [0.5, 0.9, 0.9, 1.0]}
 EXPECTED = rowseed.sample(LOGITS, SEEDS, 7, backend="torch", **SETTINGS).tolist()
-ARRAYS = LOGITS.numpy(), np.array(SEEDS), {name: np.array(column) for name, column in SETTINGS.items()}
+ARRAYS = LOGITS.numpy(), rowseed.jax.pack_seeds(SEEDS), {name: np.array(column) for name, column in SETTINGS.items()}
 ROWS = PartitionSpec("rows")
 
 

@@ -18,6 +18,7 @@ from support.targets import REFERENCE
 
 import rowseed.integrations.sglang_jax
 import rowseed.jax
+from rowseed._core.bitmasks import pack_bits
 from rowseed.jax._arguments import make_batch, with_scored, word64
 
 LOGITS, TOKENS = np.zeros((2, 40), np.float32), np.array([1, 2])
@@ -43,7 +44,8 @@ LOGITS, TOKENS = np.zeros((2, 40), np.float32), np.array([1, 2])
         ({"top_p": [0.5, -1]}, ValueError, r"top_p\[1\] must be at least 0"),
         ({"top_p": [jnp.ones(())] * 2}, TypeError, "top_p must be one array, got a list of them"),
         ({"filter_order": "top_p_first"}, ValueError, "filter_order must be one of"),
-        ({"allowed": np.ones((2, 40), bool)}, TypeError, "dtype of allowed must be int32 or uint32"),
+        ({"allowed": np.ones((2, 40))}, TypeError, "dtype of allowed must be int32 or uint32 or bool"),
+        ({"allowed": np.ones((2, 2), bool)}, ValueError, r"allowed must have shape \[2, 40\]"),
         ({"allowed": np.ones((2, 1), np.int32)}, ValueError, r"allowed must have shape \[2, 2\]"),
         ({"mode": "processed"}, ValueError, "mode must be one of"),
         ({"top_n": 41}, ValueError, "top_n must be between 0 and"),
@@ -67,8 +69,32 @@ def test_every_form_of_a_seed_has_its_value():
     ones = 2**32 - 1
     for seed in -1, 2**64 - 1, jnp.int8(-1), np.full(2, -1), np.full(2, 2**64 - 1), jnp.full((2, 2), ones, jnp.uint32):
         assert words(seed) == [[ones, ones]] * 2
-    assert words(jnp.full(2, ones, jnp.uint32)) == [[ones, 0]] * 2
+    assert words(np.full(2, ones, np.uint32)) == [[ones, 0]] * 2
     assert words([2**32 + 5, 7]) == words(np.array([[5, 1], [7, 0]], np.uint32)) == [[5, 1], [7, 0]]
+
+
+def test_a_seed_that_jit_may_have_cut_is_refused():
+    seeds = rowseed.derive_seed(1, torch.arange(2)).numpy()
+    for cut in seeds, seeds.view(np.uint64), seeds[0]:
+        with pytest.raises(TypeError, match="pack_seeds"):
+            jax.jit(rowseed.jax.sample).trace(LOGITS, cut, 0)
+    whole = jax.jit(lambda seed: jnp.stack(word64("seed", seed, 2), 1))
+    assert np.array(whole(rowseed.jax.pack_seeds(seeds))).view("<i8").ravel().tolist() == seeds.tolist()
+    assert whole(7).tolist() == [[7, 0]] * 2
+    with pytest.raises(OverflowError):
+        whole(2**40)
+
+
+def test_a_boolean_mask_is_packed_as_in_torch():
+    flags = normal(2, 3, 40) > 0
+    batch = make_batch(np.zeros((2, 3, 40), np.float32), (1.0, 0, 1.0, 0.0, "joint"), flags.numpy(), positions=True)
+    assert np.array(batch.allowed).view(np.int32).tolist() == pack_bits(flags).tolist()
+
+
+@pytest.mark.parametrize("setting", [{"temperature": 0.5}, {"top_k": np.ones(2, int)}, {"top_p": [0.5, 1]}])
+def test_a_setting_with_no_mode_is_refused(setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))} needs a mode"):
+        rowseed.jax.logprobs(LOGITS, TOKENS, **setting)
 
 
 def test_a_wide_count_or_id_does_not_wrap_into_range():
@@ -159,7 +185,7 @@ def test_sglang_jax_is_never_off_by_an_oversight(monkeypatch):
 
 
 @pytest.mark.whole
-@pytest.mark.parametrize("name", ["sample", "sample_with_logprobs", "logprobs"])
+@pytest.mark.parametrize("name", ["sample", "sample_with_logprobs", "logprobs", "pack_seeds"])
 def test_a_docstring(name):
     example = doctest.DocTestParser().get_doctest(
         getattr(rowseed.jax, name).__doc__, {"rowseed": rowseed}, name, None, 0

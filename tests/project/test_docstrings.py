@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import rowseed
 import rowseed.distributed
 import rowseed.integrations.transformers
 import rowseed.integrations.trl
+import rowseed.jax
 
 MODULES = rowseed, rowseed.filters, rowseed.distributed, rowseed.integrations.transformers, rowseed.integrations.trl
 
@@ -20,8 +22,12 @@ def home_of(function):
     return next(module for module in MODULES if function.__qualname__.split(".")[0] in module.__all__)
 
 
-def public_callables():
-    for module in MODULES:
+def name_of(function):
+    return f"{function.__module__.split('._')[0]}.{function.__qualname__}"
+
+
+def public_callables(*modules):
+    for module in modules:
         for name in module.__all__:
             value = getattr(module, name)
             if callable(value) and not name.endswith("Result"):  # a user reads these, and does not make them
@@ -40,9 +46,15 @@ def one_rank():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("function", list(public_callables()), ids=lambda function: function.__qualname__)
-def test_a_docstring(function):
-    assert "Args:" in function.__doc__ or not inspect.signature(function).parameters.keys() - {"self"}
+@pytest.mark.parametrize("function", list(public_callables(*MODULES, rowseed.jax)), ids=name_of)
+def test_each_argument_has_its_own_entry(function):
+    listed = re.search(r"^Args:\n((?: +.*\n)+)", inspect.cleandoc(function.__doc__) + "\n", re.MULTILINE)
+    entries = re.findall(r"^    \**(\w+): ", listed[1], re.MULTILINE) if listed else []
+    assert entries == [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+@pytest.mark.parametrize("function", list(public_callables(*MODULES)), ids=name_of)
+def test_its_example_runs_as_shown(function):
     names = {"torch": torch, "rowseed": rowseed, **vars(home_of(function))}
     example = doctest.DocTestParser().get_doctest(function.__doc__, names, function.__qualname__, None, 0)
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)

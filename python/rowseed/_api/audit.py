@@ -32,10 +32,18 @@ def audit_tokens(
     or in a row with no token has NaN. The result is detached.
 
     Args:
-        logits: [B, T, V] or [B, V]. It and the arguments that are not listed here are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         tokens: integer [B, T] or [B]. A negative one is padding.
-        seed: as in `sample`.
+        seed: 64 bits that name the request's noise.
         offset: that of position 0. Position j is drawn at `offset + j`.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> logits = torch.tensor([[[0.0, 2.0], [3.0, 0.0]]])

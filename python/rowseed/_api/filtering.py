@@ -28,7 +28,15 @@ def count_kept(
     The kept tokens are that many of the largest live logits, equal logits by id.
 
     Args:
-        logits: [B, V] or [B, T, V]. It and the other arguments are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.count_kept(torch.tensor([[0.2, 0.5, 0.3]]).log(), top_p=0.8)
@@ -56,7 +64,15 @@ def kept_mask(
     A trainer passes it to `logprobs` in "scaled" mode, to normalise over the very tokens that the rollout kept.
 
     Args:
-        logits: [B, V] or [B, T, V]. It and the other arguments are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.kept_mask(torch.tensor([[0.2, 0.5, 0.3]]).log(), top_p=0.8)  # bits 1 and 2
@@ -85,8 +101,16 @@ def kept_tokens(
     A set of more than `width` tokens is all -1, never a part of itself. `linear_logprobs` takes the result.
 
     Args:
-        logits: [B, V] or [B, T, V]. It and the other arguments are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         width: at least 1. With a top-k, k is enough.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.kept_tokens(torch.tensor([[0.2, 0.5, 0.3]] * 2).log(), 2, top_p=[0.8, 1.0])
@@ -125,7 +149,15 @@ def filter_logits(
     Kept logits are unchanged, not divided by the temperature. The copy is detached: it has no gradient.
 
     Args:
-        logits: [B, V] or [B, T, V]. It and the other arguments are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.filter_logits(torch.tensor([[0.2, 0.5, 0.3]]).log(), top_p=0.8)

@@ -7,7 +7,7 @@ from torch import Tensor
 from rowseed._backends import BackendName, checked_name
 from rowseed._core import arguments, autograd, ops
 from rowseed._core.arguments import Integers, Orders, Reals
-from rowseed._core.batch import DEFAULT_MODE, Batch, Mode
+from rowseed._core.batch import Batch, Mode
 
 from .results import LogprobsResult, SampleResult
 
@@ -30,14 +30,23 @@ def sample_with_logprobs(
 ) -> SampleResult:
     """Draws the token of `sample`, and gives its log-probability, its rank and the `top_n` best tokens.
 
-    The result is detached: `logprobs` gives the same bits with a gradient. The arguments that are not listed here are
-    as in `sample`.
+    The result is detached: `logprobs` gives the same bits with a gradient.
 
     Args:
-        logits: [B, V].
-        mode: "raw" is at temperature 1 over all live tokens, "scaled" at the row's temperature, and "filtered" at
-            that temperature over the kept tokens.
+        logits: [B, V] in float32, bfloat16 or float16, with any strides.
+        seed: 64 bits that name the request's noise.
+        offset: the number of tokens before the one being drawn.
+        mode: "raw" is at temperature 1 over all live tokens, "scaled" at the row's temperature, and "filtered" at that
+            temperature over the kept tokens.
         top_n: how many of the best tokens to list, from 0 to V.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> logits = torch.tensor([[0.2, 0.5, 0.3]]).log()
@@ -56,7 +65,7 @@ def logprobs(
     logits: Tensor,
     tokens: Tensor,
     *,
-    mode: Mode = DEFAULT_MODE,
+    mode: Mode | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
     top_p: Reals = 1.0,
@@ -69,14 +78,22 @@ def logprobs(
     """The float32 log-probabilities of `tokens`, with the bits of `sample_with_logprobs`. Differentiable in `logits`.
 
     A negative id is padding, with the value 0. An id past the vocabulary, or any id in a row with no token, gives
-    NaN. A token that the mode does not count gives -inf. None of these has a gradient. The arguments that are not
-    listed here are as in `sample`, with settings still one for each b.
+    NaN. A token that the mode does not count gives -inf. None of these has a gradient. A setting has one value
+    for each b.
 
     Args:
-        logits: [B, V] or [B, T, V].
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
         tokens: one integer id for each row of logits, as [B] or [B, T]; or n of them, on one more axis.
-        mode: as in `sample_with_logprobs`. "raw" reads no setting, so giving one without a mode brings a warning.
-        allowed: as in `sample`, with a T axis if the logits have one.
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Returns:
         A tensor with the shape of `tokens`.
@@ -90,7 +107,6 @@ def logprobs(
     logits = arguments.logits_with_positions(logits)
     batch = arguments.make_batch(logits, (0, 0, temperature, top_k, top_p, min_p, filter_order), allowed, index, mode)
     batch = arguments.with_scored(batch, logits.shape[:-1], tokens)
-    arguments.warn_of_unused_settings(batch, mode)
     return autograd.score(batch, temperature, False, checked_name(backend))[0].reshape(tokens.shape)
 
 
@@ -98,7 +114,7 @@ def logprobs_with_entropy(
     logits: Tensor,
     tokens: Tensor,
     *,
-    mode: Mode = DEFAULT_MODE,
+    mode: Mode | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
     top_p: Reals = 1.0,
@@ -111,7 +127,18 @@ def logprobs_with_entropy(
     """`logprobs`, and the entropy of each row's distribution in that mode. One backward pass serves both.
 
     Args:
-        logits: [B, V] or [B, T, V]. It and the other arguments are as in `logprobs`.
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16, with any strides.
+        tokens: one integer id for each row of logits, or n of them on one more axis. A negative one is padding.
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> rowseed.logprobs_with_entropy(torch.zeros(1, 4), torch.tensor([1]), mode="filtered", top_k=2)
@@ -120,7 +147,6 @@ def logprobs_with_entropy(
     logits = arguments.logits_with_positions(logits)
     batch = arguments.make_batch(logits, (0, 0, temperature, top_k, top_p, min_p, filter_order), allowed, index, mode)
     batch = arguments.with_scored(batch, logits.shape[:-1], tokens)
-    arguments.warn_of_unused_settings(batch, mode)
     return as_result(autograd.score(batch, temperature, True, checked_name(backend)), batch, logits.shape[:-1], tokens)
 
 

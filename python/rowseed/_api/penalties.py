@@ -34,14 +34,15 @@ def apply_penalties(
     Args:
         logits: [B, V] in float32, bfloat16 or float16.
         prompt_tokens: integer [B, any], padded with -1. An id with no logit is passed over.
-        output_tokens: likewise.
-        repetition: above 0. It and the next two are each a scalar, a list or a [B] tensor.
-        frequency: any finite number.
-        presence: any finite number.
+        output_tokens: integer [B, any], padded in the same way.
+        repetition: above 0. It is a scalar, a list or a [B] tensor.
+        frequency: any finite number. It is a scalar, a list or a [B] tensor.
+        presence: any finite number. It is a scalar, a list or a [B] tensor.
         bias_tokens: integer [B, n], padded with -1. Of an id given twice, the last counts.
         bias_values: [B, n]; -inf bans a token.
-        index: as in `sample`. The penalties and the bias are then tables; the histories stay by row.
-        backend: as in `sample`.
+        index: integer [B]. Row b then takes its penalties and bias from entry `index[b]` of tables of one length. The
+            histories stay by row.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
         out: a float32 [B, V] tensor to write to. With `out=logits` the work follows the histories' length, not V.
 
     Example:

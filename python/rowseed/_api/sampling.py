@@ -86,13 +86,21 @@ def verify_draft(
     """Checks speculative drafts, so that the output is exactly that of plain decoding from the same logits.
 
     Position j is drawn as `sample` would at `offset + j`. Drafts are accepted while they equal the drawn token, and
-    the drawn token follows them. The arguments that are not listed here are as in `sample`.
+    the drawn token follows them.
 
     Args:
         logits: [B, K + 1, V], the target model's.
         draft_tokens: integer [B, K]. A negative draft is padding, and is never accepted.
+        seed: 64 bits that name the request's noise.
         offset: the number of tokens before the first draft.
-        allowed: as in `sample`, with an axis of K + 1.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: an int32 [B, K + 1, ceil(V / 32)] bitmask, or a bool [B, K + 1, V] mask.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". All give the same bits.
 
     Example:
         >>> logits = 100 * torch.eye(4)[None, :3]  # the target is sure of 0, then 1, then 2

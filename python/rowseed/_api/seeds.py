@@ -21,7 +21,7 @@ def derive_seed(seed: int | Tensor, *indices: int | str | Tensor) -> int | Tenso
 
     Args:
         seed: 64 bits, or an integer tensor.
-        indices: likewise, or text; applied in turn. Tensors broadcast, and give an int64 tensor.
+        indices: each 64 bits, an integer tensor or text; applied in turn. Tensors broadcast, and give an int64 tensor.
 
     Returns:
         The signed int64 with the derived seed's bits, so it may be negative. For vLLM and SGLang, take

@@ -1,14 +1,12 @@
-"""What the public classes' stored forms share: pickles that name no private module, and strict JSON."""
+"""Pickles of the public classes that name no private module."""
 
 import copyreg
 import importlib
-import json
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 _Class = TypeVar("_Class", bound=type)
-_MAX_DEPTH = 32  # far more than any of our formats has, and far less than Python can print
 
 
 def _new(name: str) -> object:
@@ -27,28 +25,3 @@ def pickled_by_public_name(cls: _Class) -> _Class:
     # `torch.load` goes by names, and some stored pickles name the class itself. Its state is plain values and tensors.
     torch.serialization.add_safe_globals([cls, (cls, f"rowseed.{cls.__name__}")])
     return cls
-
-
-def load_json(text: str | bytes, what: str) -> Any:
-    """Refuses a key that is given twice, of which `json` would keep the last, and nesting past a limit."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        for name, value in pairs:
-            if name in fields:
-                raise ValueError(f"{what} gives {json.dumps(name)} twice")
-            fields[name] = value
-        return fields
-
-    try:
-        level = [stored := json.loads(text, object_pairs_hook=without_repeats)]
-        for _ in range(_MAX_DEPTH):
-            nested = [value for value in level if isinstance(value, (dict, list))]
-            level = [inner for value in nested for inner in (value.values() if isinstance(value, dict) else value)]
-        if not level:
-            return stored
-    except RecursionError:
-        pass
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{what} is not valid JSON: {error}") from None
-    raise ValueError(f"{what} is nested more than {_MAX_DEPTH} levels deep")

@@ -114,6 +114,8 @@ def choose(name: str, device: torch.device, operation: str = "tokens", dtype: to
     if name != "auto" or resolved == "torch" or checked:
         _chosen[name, device, operation] = backend
     elif device.type != "cpu":
-        advice = "call rowseed.warm_up before you capture or trace"
-        warnings.warn(f"rowseed has not checked {resolved!r} on {device}: {advice}", RuntimeWarning, stacklevel=2)
+        raise RuntimeError(
+            f"rowseed has not checked its {resolved!r} backend on {device}, and cannot inside a capture or a trace: "
+            "call rowseed.warm_up before it"
+        )
     return backend

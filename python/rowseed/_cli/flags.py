@@ -10,13 +10,15 @@ import torch
 from rowseed import _terminal
 from rowseed._core.settings import FILTER_ORDERS
 from rowseed._requests import loaders
-from rowseed._requests.params import FIELDS, SamplingParams
+from rowseed._requests.params import SamplingParams
+from rowseed._requests.samplers import FIELDS
 
 if TYPE_CHECKING:
     from rowseed._runs.model import Model
 
 DEFAULT_MODEL, DEFAULT_LENGTH = "distilbert/distilgpt2", 40
-SETTINGS = [*FIELDS, "samplers"]
+_METAVARS = {float: "X", int: "N"}
+SETTINGS = [name for name, it in FIELDS.items() if it.kind in _METAVARS or name in ("filter_order", "samplers")]
 
 
 def flag(name: str) -> str:
@@ -25,12 +27,12 @@ def flag(name: str) -> str:
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling settings (see docs/samplers.md)")
-    for name, setting in FIELDS.items():
+    for name, field in FIELDS.items():
+        about = field.about + ("" if field.default in (None, 0) else f" (default: {field.default})")
         if name == "filter_order":
-            group.add_argument(flag(name), choices=FILTER_ORDERS, action="append", help="what top-p normalises over")
-        else:
-            kind, metavar = (float, "X") if setting.dtype.is_floating_point else (int, "N")
-            group.add_argument(flag(name), type=kind, action="append", metavar=metavar, help=setting.flag)
+            group.add_argument(flag(name), choices=FILTER_ORDERS, action="append", help=about)
+        elif field.kind in _METAVARS:
+            group.add_argument(flag(name), type=field.kind, action="append", metavar=_METAVARS[field.kind], help=about)
     about = "their order, such as top_k,min_p,temperature (default: that of transformers)"
     group.add_argument("--samplers", type=_names, action="append", metavar="NAMES", help=about)
     about = 'a character that ends a repeat; give it for each (default: a newline, :, " and *)'

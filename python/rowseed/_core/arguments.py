@@ -1,6 +1,5 @@
 """Turns a caller's arguments into a `Batch`, or an error that names what is wrong. Reads no tensor's values."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import values
-from .batch import ANY_SLOT, BLOCK, DEFAULT_MODE, MAX_VOCAB, MODES, Batch, Column, Mode
+from .batch import ANY_SLOT, BLOCK, MAX_VOCAB, MODES, Batch, Column
 from .bitmasks import pack_bits
 from .operator import tensor_of
 from .settings import DEFAULTS, SETTINGS, FilterOrder, Setting
@@ -153,7 +152,7 @@ def make_batch(
         logits, allowed = logits.unsqueeze(1), None if allowed is None else allowed.unsqueeze(1)
     columns = Columns(shape[0], device, index)
     read = columns.read(SETTINGS, settings)
-    return Batch(logits, read, allowed, index, columns.slots, 0, values.choice("mode", mode, MODES))
+    return Batch(logits, read, allowed, index, columns.slots, 0, mode_of(mode, read))
 
 
 def logits_with_drafts(logits: Any, draft_tokens: Any) -> Tensor:
@@ -184,13 +183,16 @@ def with_scored(batch: Batch, rows: Sequence[int], tokens: Any) -> Batch:
     return batch._replace(scored=tokens.reshape(*batch.logits.shape[:2], tokens.shape[-1] if several else 1))
 
 
-def warn_of_unused_settings(batch: Batch, mode: Mode, stacklevel: int = 3) -> None:
-    """For a call that only scores: there the default mode reads no setting. A compiled graph cannot hold a warning."""
-    if torch.compiler.is_compiling() or mode is not DEFAULT_MODE:
-        return
-    if unused := [name for name, it in batch.settings.items() if isinstance(it, Tensor) or it != DEFAULTS[name]]:
-        warnings.warn(
-            f'the default mode, "raw", ignores {", ".join(unused)}: pass mode="scaled" to apply the temperature, '
-            'mode="filtered" to apply the filters too, or mode="raw" if that is what you mean',
-            stacklevel=stacklevel,
+def mode_of(mode: Any, settings: dict[str, Column]) -> int:
+    """None stands for "raw", which reads no setting. So with a setting, the caller has to name the mode."""
+    if mode is None:
+        refuse_unread([name for name, it in settings.items() if isinstance(it, Tensor) or it != DEFAULTS[name]])
+    return values.choice("mode", "raw" if mode is None else mode, MODES)
+
+
+def refuse_unread(settings: list[str]) -> None:
+    if settings:
+        raise ValueError(
+            f'{", ".join(settings)} needs a mode: pass mode="scaled" to apply the temperature, mode="filtered" to '
+            'apply the filters too, or mode="raw" to apply neither'
         )

@@ -1,6 +1,6 @@
 """The checked description of a call, and the tensors for its results: all that a backend is given."""
 
-from typing import Literal, NamedTuple, TypeAlias, cast, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from torch import Tensor
 
@@ -15,8 +15,6 @@ ANY_SLOT = (1 << 63) - 1  # the tables' length in a call with no index, or with 
 Mode = Literal["raw", "scaled", "filtered"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 RAW, SCALED, FILTERED = range(3)  # what a backend gets
-# It equals "raw", but is an object of its own. So a function can tell that its caller left the mode out.
-DEFAULT_MODE = cast(Mode, "".join("raw"))
 
 # A valid Python scalar, or an unchecked tensor on the logits' device: 0-d or 1-d, with any stride and fitting dtype.
 Column: TypeAlias = Tensor | int | float

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import arguments, autograd, values
 from .arguments import INTEGER_DTYPES, LOGIT_DTYPES
-from .batch import BLOCK, MAX_VOCAB, MODES, Batch
+from .batch import BLOCK, MAX_VOCAB, Batch
 from .head import Head
 from .kept_head import KeptLogits
 from .settings import SETTINGS
@@ -54,7 +54,7 @@ def make_batch(
         allowed = arguments.bitmask(allowed, rows, vocab, device)
         allowed = allowed.reshape(count, 1, allowed.shape[-1])
     flat = hidden.reshape(count, 1, hidden.shape[-1])
-    batch = Batch(flat, read, allowed, index, slots, 0, values.choice("mode", mode, MODES))
+    batch = Batch(flat, read, allowed, index, slots, 0, arguments.mode_of(mode, read))
     return arguments.with_scored(batch, rows, tokens)
 
 

@@ -8,8 +8,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rowseed._requests import samplers
+from rowseed._requests.samplers import SAMPLERS
+
 MAX_STAGES = 24
-MAX_END_TOKENS = 128
+MAX_END_TOKENS = samplers.MAX_END_TOKENS
+
+# The columns that hold the values of each narrowing, by its stage.
+NARROWING_VALUES = dict(sorted((it.stage, it.columns) for it in SAMPLERS.values() if it.kind is samplers.NARROWING))
 
 # A row of the int64 table has these, then MAX_STAGES stages, MAX_END_TOKENS end tokens, and the ids of the bias.
 INTEGER_COLUMNS = (
@@ -28,30 +34,18 @@ REAL_COLUMNS = (
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("dry_multiplier", "dry_base"),
     *("cut_top_p", "cut_min_p"),
-    *("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "top_n_sigma", "xtc_probability", "xtc_threshold"),
-    *("dynatemp_range", "dynatemp_exponent"),
+    *(name for names in NARROWING_VALUES.values() for name in names),
 )
 FIRST_STAGE = len(INTEGER_COLUMNS)
 FIRST_END_TOKEN = FIRST_STAGE + MAX_STAGES
 FIRST_BIAS_TOKEN = FIRST_END_TOKEN + MAX_END_TOKENS
 FIRST_BIAS_VALUE = len(REAL_COLUMNS)
 
-# A stage is a sampler that comes before the draw. Below CUT, it is one of the NARROWINGS of batch.py.
+# A stage is a sampler that comes before the draw. Below CUT, it is a narrowing.
 CUT = 32  # plus a bit for each filter that it applies. With none, it only settles a greedy row.
-CUT_TOP_K, CUT_TOP_P, CUT_MIN_P = 1, 2, 4
-PENALISE, DRY, BAN_NGRAMS = 64, 65, 66  # the edits
+CUT_TOP_K, CUT_TOP_P, CUT_MIN_P = (SAMPLERS[name].stage for name in ("top_k", "top_p", "min_p"))
+PENALISE, DRY, BAN_NGRAMS = (SAMPLERS[name].stage for name in samplers.ON_HISTORY)  # the edits
 TEMPERED = 128  # added to a stage that comes after the temperature. An edit there is a late one.
-
-# The columns that hold the values of each narrowing, by its number.
-NARROWING_VALUES = {
-    1: ("typical_p",),
-    2: ("epsilon_cutoff",),
-    3: ("eta_cutoff",),
-    4: ("top_h",),
-    5: ("top_n_sigma",),
-    6: ("xtc_probability", "xtc_threshold"),
-    7: ("dynatemp_range", "dynatemp_exponent"),
-}
 
 
 class Need(enum.IntEnum):

@@ -1,7 +1,6 @@
-"""The table of per-row settings. csrc/stream has its twin for C++.
+"""The table of the settings that a call takes by row. csrc/stream/settings.h is its twin for C++.
 
-The argument checks, the operators' arguments, the torch and Triton backends' columns, `SamplingBatch`'s tables, the
-JSON of `SamplingParams` and the command line's flags all follow from it.
+The argument checks, the operators' arguments, and the columns of the torch and Triton backends follow from it.
 """
 
 import math
@@ -23,14 +22,10 @@ class Setting(NamedTuple):
     check: values.Check  # of a Python value
     low: float = -math.inf  # a row whose value is outside [low, high], or NaN, has no token
     high: float = math.inf
-    flag: str = ""  # the help of its flag in `rowseed generate`, if it has one
-    is_floor: bool = False  # a filter that puts a floor on a token's weight, and is off at its default
 
 
-def real_setting(
-    default: float, low: float, high: float, in_words: str, flag: str = "", is_floor: bool = False
-) -> Setting:
-    return Setting(torch.float32, default, values.real(low, high, in_words), low, high, flag, is_floor)
+def real_setting(default: float, low: float, high: float, in_words: str) -> Setting:
+    return Setting(torch.float32, default, values.real(low, high, in_words), low, high)
 
 
 def _top_k(name: str, value: Any) -> int:
@@ -44,41 +39,18 @@ def _filter_order(name: str, value: Any) -> int:
 
 # In the order of the public signatures. `offset` goes by row even where `index` makes tables of the others.
 SETTINGS = {
-    "seed": Setting(torch.int64, 0, values.word64, flag="64 bits (default: drawn for each prompt, and printed)"),
+    "seed": Setting(torch.int64, 0, values.word64),
     "offset": Setting(torch.int64, 0, values.word64),
-    "temperature": real_setting(1.0, 0, math.inf, "at least 0", "0 is greedy (default: 1)"),
-    "top_k": Setting(torch.int64, 0, _top_k, flag="keep this many of the most likely tokens (default: all)"),
-    "top_p": real_setting(
-        1.0, 0, math.inf, "at least 0", "keep the fewest tokens that reach this probability (default: 1)"
-    ),
-    "min_p": real_setting(
-        0.0,
-        0,
-        1,
-        "between 0 and 1",
-        "keep tokens with this share of the largest probability (default: 0)",
-        is_floor=True,
-    ),
+    "temperature": real_setting(1.0, 0, math.inf, "at least 0"),
+    "top_k": Setting(torch.int64, 0, _top_k),
+    "top_p": real_setting(1.0, 0, math.inf, "at least 0"),
+    "min_p": real_setting(0.0, 0, 1, "between 0 and 1"),
     "filter_order": Setting(torch.int64, "top_k_first", _filter_order, TOP_K_FIRST, JOINT),
 }
 DEFAULTS = {name: setting.check(name, setting.default) for name, setting in SETTINGS.items()}
 
 PENALTIES = {
-    "repetition": real_setting(
-        1.0, 2.0**-126, values.FLOAT32_MAX, "above 0 and finite in float32", "divides a seen token's logit (default: 1)"
-    ),
-    "frequency": real_setting(
-        0.0,
-        -values.FLOAT32_MAX,
-        values.FLOAT32_MAX,
-        "finite in float32",
-        "what each use of a token costs it (default: 0)",
-    ),
-    "presence": real_setting(
-        0.0,
-        -values.FLOAT32_MAX,
-        values.FLOAT32_MAX,
-        "finite in float32",
-        "what any use of a token costs it (default: 0)",
-    ),
+    "repetition": real_setting(1.0, 2.0**-126, values.FLOAT32_MAX, "above 0 and finite in float32"),
+    "frequency": real_setting(0.0, -values.FLOAT32_MAX, values.FLOAT32_MAX, "finite in float32"),
+    "presence": real_setting(0.0, -values.FLOAT32_MAX, values.FLOAT32_MAX, "finite in float32"),
 }

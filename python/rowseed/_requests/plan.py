@@ -6,33 +6,13 @@ Top-k, top-p and min-p are left to the draw if they come last. Neighbours among 
 
 from typing import Any, NamedTuple
 
-from rowseed._core import batch
-from rowseed._core.requests import (
-    BAN_NGRAMS,
-    CUT,
-    CUT_MIN_P,
-    CUT_TOP_K,
-    CUT_TOP_P,
-    DRY,
-    PENALISE,
-    TEMPERED,
-    Need,
-)
+from rowseed._core.batch import BLOCK
+from rowseed._core.requests import BAN_NGRAMS, CUT, DRY, PENALISE, TEMPERED, Need
 from rowseed._core.settings import DEFAULTS, MIN_P_FIRST, SETTINGS
 
-from .samplers import order_of
+from .samplers import ON_HISTORY, SAMPLERS, Fields, Kind, order_of
 
-_CUTS = {"top_k": CUT_TOP_K, "top_p": CUT_TOP_P, "min_p": CUT_MIN_P}
-_EDITS = {"penalties": PENALISE, "dry": DRY, "no_repeat_ngram": BAN_NGRAMS}
-_NARROWINGS = {
-    "typical": batch.TYPICAL,
-    "epsilon": batch.EPSILON,
-    "eta": batch.ETA,
-    "top_h": batch.TOP_H,
-    "top_n_sigma": batch.TOP_N_SIGMA,
-    "xtc": batch.XTC,
-    "temperature": batch.DYNAMIC_TEMPERATURE,
-}
+_CUTS = {name: sampler.stage for name, sampler in SAMPLERS.items() if sampler.kind is Kind.CUT}
 _LONGEST_WINDOW = 1 << 24  # a longer one is as good as none, and this one is exact in float32
 
 
@@ -52,7 +32,7 @@ class Plan(NamedTuple):
     work: Work
 
 
-def plan_of(params: Any) -> Plan:
+def plan_of(params: Fields) -> Plan:
     if params.min_tokens and not params.end_tokens:
         raise ValueError("min_tokens needs end_tokens: the ids that it holds back")
     order = order_of(params)
@@ -61,7 +41,7 @@ def plan_of(params: Any) -> Plan:
     filter_order = SETTINGS["filter_order"].check("filter_order", params.filter_order)
     for name in order:
         # A greedy row keeps only its first token, which has to be settled before the logits change.
-        settles = tempered and name in _EDITS
+        settles = tempered and name in ON_HISTORY
         if settles or (drawn_with and (name not in _CUTS or (name == "top_k" and "top_p" in drawn_with))):
             stages.append(CUT + sum(_CUTS[each] for each in drawn_with) + tempered)
             drawn_with = []
@@ -72,13 +52,13 @@ def plan_of(params: Any) -> Plan:
                 filter_order = MIN_P_FIRST
             drawn_with.append(name)
         elif name != "temperature" or params.dynatemp_range:
-            stages.append((_EDITS | _NARROWINGS)[name] + tempered)
+            stages.append(SAMPLERS[name].stage + tempered)
 
     for name in _CUTS:
         columns[f"cut_{name}"] = columns[name]
         if name in order and name not in drawn_with:
             columns[name] = DEFAULTS[name]
-    edit_count = next((place for place, stage in enumerate(stages) if stage not in _EDITS.values()), len(stages))
+    edit_count = next((place for place, stage in enumerate(stages) if not PENALISE <= stage < TEMPERED), len(stages))
     work = _work(params, stages, edit_count)
     columns.update(
         filter_order=filter_order,
@@ -90,12 +70,12 @@ def plan_of(params: Any) -> Plan:
         end_count=len(params.end_tokens) if params.min_tokens else 0,
         penalty_last_n=_window(params.penalty_last_n or 0),
         dry_penalty_last_n=_window(params.dry_penalty_last_n),
-        breaker_words=params.dry_breakers[-1] // batch.BLOCK + 1 if params.dry_breakers and "dry" in order else 0,
+        breaker_words=params.dry_breakers[-1] // BLOCK + 1 if params.dry_breakers and "dry" in order else 0,
     )
     return Plan(stages, columns, work)
 
 
-def _work(params: Any, stages: list[int], edit_count: int) -> Work:
+def _work(params: Fields, stages: list[int], edit_count: int) -> Work:
     def places(first: int, last: int) -> int:
         return sum(1 << place for place, stage in enumerate(stages) if first <= stage % TEMPERED <= last)
 

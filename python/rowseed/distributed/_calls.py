@@ -13,7 +13,7 @@ from rowseed._api.results import LogprobsResult
 from rowseed._backends import BackendName, checked_name
 from rowseed._core import arguments, autograd, ops
 from rowseed._core.arguments import Integers, Orders, Reals
-from rowseed._core.batch import DEFAULT_MODE, Batch, Mode
+from rowseed._core.batch import Batch, Mode
 
 from ._shard import VocabShard
 from ._sharded import Sharded
@@ -55,15 +55,25 @@ def sample_sharded(
 ) -> Tensor:
     """Gives every rank the int64 [B] tokens that `rowseed.sample` draws from the whole rows. A collective.
 
-    All ranks pass the same B, dtype and other arguments, and pass each setting the same way, as a scalar or not: that
-    decides which collectives run. The arguments that are not listed here are as in `rowseed.sample`.
+    All ranks pass the same arguments. A row on which they differ gets `NO_TOKEN` on every rank. B, the dtype, which
+    filters are on, and whether each is a scalar decide which collectives run, so there a difference is an error or a
+    timeout of `torch.distributed`.
 
     Args:
         local_logits: [B, stop - start], this rank's columns.
-        shard: says which those are.
-        max_top_k: promises `1 <= top_k <= max_top_k` on every row that is not greedy, which saves most collectives
-            when `top_k` is a tensor. A row that breaks the promise gets `NO_TOKEN`.
-        allowed: covers the whole vocabulary.
+        shard: says which columns this rank has.
+        seed: 64 bits that name the request's noise.
+        offset: the number of tokens before the one being drawn.
+        max_top_k: promises `1 <= top_k <= max_top_k` on every row that is not greedy, which saves most collectives when
+            `top_k` is a tensor. A row that breaks the promise gets `NO_TOKEN`.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: a bitmask or a bool mask of the tokens that count. It covers the whole vocabulary.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton" or "torch". All give the same bits.
 
     Example:
         >>> logits, shard = torch.randn(2, 100), VocabShard(0, 100, vocab_size=100)  # in a group of one rank
@@ -84,7 +94,7 @@ def logprobs_sharded(
     shard: VocabShard,
     tokens: Tensor,
     *,
-    mode: Mode = DEFAULT_MODE,
+    mode: Mode | None = None,
     max_top_k: int | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
@@ -98,14 +108,24 @@ def logprobs_sharded(
     """Gives every rank the bits of `rowseed.logprobs` on the whole rows. A collective.
 
     If every rank computes the same loss from the result, each gets its own columns of the whole gradient. The
-    backward pass has no collective. The ranks must agree as in `sample_sharded`, and the arguments that are not listed
-    here are as in `rowseed.logprobs`.
+    backward pass has no collective. The ranks must agree as in `sample_sharded`.
 
     Args:
         local_logits: [B, stop - start] or [B, T, stop - start], this rank's columns.
-        shard: says which those are.
-        tokens: ids in the whole vocabulary.
-        max_top_k: as in `sample_sharded`. A row that breaks the promise gives NaN.
+        shard: says which columns this rank has.
+        tokens: ids in the whole vocabulary: one for each row of logits, or n of them on one more axis.
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        max_top_k: promises `1 <= top_k <= max_top_k` on every row that is not greedy, which saves most collectives when
+            `top_k` is a tensor. A row that breaks the promise gives NaN.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: a bitmask or a bool mask of the tokens that count. It covers the whole vocabulary.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton" or "torch". All give the same bits.
 
     Example:
         >>> shard = VocabShard(0, 4, vocab_size=4)  # in a group of one rank
@@ -124,7 +144,7 @@ def logprobs_with_entropy_sharded(
     shard: VocabShard,
     tokens: Tensor,
     *,
-    mode: Mode = DEFAULT_MODE,
+    mode: Mode | None = None,
     max_top_k: int | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
@@ -138,7 +158,21 @@ def logprobs_with_entropy_sharded(
     """Gives every rank the bits of `rowseed.logprobs_with_entropy` on the whole rows. A collective.
 
     Args:
-        local_logits: it and the other arguments are as in `logprobs_sharded`, and so are the collectives.
+        local_logits: [B, stop - start] or [B, T, stop - start], this rank's columns.
+        shard: says which columns this rank has.
+        tokens: ids in the whole vocabulary: one for each row of logits, or n of them on one more axis.
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        max_top_k: promises `1 <= top_k <= max_top_k` on every row that is not greedy, which saves most collectives when
+            `top_k` is a tensor. A row that breaks the promise gives NaN.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: a bitmask or a bool mask of the tokens that count. It covers the whole vocabulary.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton" or "torch". All give the same bits.
 
     Example:
         >>> shard = VocabShard(0, 4, vocab_size=4)  # in a group of one rank
@@ -152,12 +186,11 @@ def logprobs_with_entropy_sharded(
 
 
 def _scored_batch(
-    local_logits: Any, shard: Any, tokens: Any, settings: Sequence[Any], allowed: Any, index: Any, mode: Mode
+    local_logits: Any, shard: Any, tokens: Any, settings: Sequence[Any], allowed: Any, index: Any, mode: Any
 ) -> Batch:
     has_positions = isinstance(local_logits, Tensor) and local_logits.dim() >= 3
     logits, first_id = _real_columns(local_logits, shard, ("B", "T", "columns") if has_positions else ("B", "columns"))
     batch = arguments.make_batch(logits, settings, allowed, index, mode, shard.vocab_size)
-    arguments.warn_of_unused_settings(batch, mode, stacklevel=5)
     return arguments.with_scored(batch._replace(first_id=first_id), logits.shape[:-1], tokens)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from rowseed._api.logprobs import as_result
 from rowseed._api.results import LogprobsResult
 from rowseed._backends import BackendName, checked_name
-from rowseed._core import arguments, autograd, head, linear
+from rowseed._core import autograd, head, linear
 from rowseed._core.arguments import Integers, Orders, Reals
-from rowseed._core.batch import DEFAULT_MODE, Mode
+from rowseed._core.batch import Mode
 
 from ._calls import eager, real_width
 from ._shard import VocabShard
@@ -29,7 +29,7 @@ def linear_logprobs_sharded(
     softcap: float | None = None,
     dtype: torch.dtype | None = None,
     kept_tokens: Tensor | None = None,
-    mode: Mode = DEFAULT_MODE,
+    mode: Mode | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
     top_p: Reals = 1.0,
@@ -43,13 +43,28 @@ def linear_logprobs_sharded(
 
     Every rank passes the same hidden states, and computes the same loss from the result. Each then gets the gradient
     of its own rows of the head, and the whole gradient of `hidden`, which one all-reduce adds up. The ranks must agree
-    as in `sample_sharded`, and the arguments that are not listed here are as in `rowseed.linear_logprobs`.
+    as in `sample_sharded`.
 
     Args:
+        hidden: [..., D], the same on every rank. A setting has one value for each entry of its first axis.
         local_weight: [stop - start, D], this rank's rows.
-        shard: says which those are.
-        tokens: ids in the whole vocabulary, as are `kept_tokens`.
-        bias: [stop - start].
+        shard: says which rows this rank has.
+        tokens: ids in the whole vocabulary: one for each hidden state, or n of them on one more axis.
+        bias: [stop - start], this rank's part.
+        logit_scale: multiplies the logits, after the bias.
+        softcap: c, for logits that then become `c * tanh(logits / c)`.
+        dtype: of the matmul and its logits. By default autocast's, or else that of `hidden` and the weight.
+        kept_tokens: integer [..., width], padded with -1: the only live ids, in the whole vocabulary.
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: a bitmask or a bool mask of the tokens that count. It covers the whole vocabulary.
+        index: integer [B]. Row b then takes its settings from entry `index[b]` of tables of one length.
+        backend: "auto", "cpu", "triton" or "torch". All give the same bits.
 
     Example:
         >>> shard = VocabShard(0, 4, vocab_size=4)  # in a group of one rank
@@ -62,7 +77,6 @@ def linear_logprobs_sharded(
     own = own._replace(vocab=shard.vocab_size)
     settings = 0, 0, temperature, top_k, top_p, min_p, filter_order
     batch = linear.make_batch(hidden, tokens, settings, allowed, index, mode, own.vocab)
-    arguments.warn_of_unused_settings(batch, mode, stacklevel=4)
     batch = batch._replace(logits=_Reduced.apply(batch.logits, shard, False), first_id=shard.start if width else 0)
     if kept_tokens is None:
         batch = linear.without_derivative_by(temperature, batch)

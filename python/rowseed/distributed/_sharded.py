@@ -12,7 +12,8 @@ from torch import Tensor
 from rowseed._backends.shard_protocol import CANDIDATES, NOTHING, STATE_FIELDS, TIES, TOP_K, TOP_P, choose_for_shard
 from rowseed._core.batch import FILTERED, Batch, Outputs
 
-from ._plan import Plan
+from ._agreement import checksums, gather_agreed, largest_agreed
+from ._route import Route
 from ._shard import VocabShard
 
 # The widths of a level's digits. They cover the leading bits of a float32 that the dtype can set.
@@ -21,33 +22,35 @@ DIGITS = {torch.bfloat16: (6, 5, 5), torch.float16: (5, 5, 5, 4), torch.float32:
 
 class Sharded:
     def __init__(self, batch: Batch, shard: VocabShard, max_top_k: Any) -> None:
-        self.shard, self.plan = shard, Plan(batch, shard, max_top_k)
+        self.shard, self.route = shard, Route(batch, shard, max_top_k)
 
     def run(self, batch: Batch, outputs: Outputs, backend: str) -> None:
         if outputs.tokens is not None:
-            _Steps(batch._replace(mode=FILTERED), self.shard, self.plan, backend).draw(outputs.tokens)
+            _Steps(batch._replace(mode=FILTERED), self.shard, self.route, backend).draw(outputs.tokens)
         else:
-            _Steps(batch, self.shard, self.plan, backend).score(outputs)
+            _Steps(batch, self.shard, self.route, backend).score(outputs)
 
 
 class _Steps:
-    def __init__(self, batch: Batch, shard: VocabShard, plan: Plan, backend: str) -> None:
-        self.logits, self.filtered, self.shard, self.plan = batch.logits, batch.mode == FILTERED, shard, plan
+    def __init__(self, batch: Batch, shard: VocabShard, route: Route, backend: str) -> None:
+        self.logits, self.filtered, self.shard, self.route = batch.logits, batch.mode == FILTERED, shard, route
         self.rows = batch.logits.shape[0] * batch.logits.shape[1]
         self.local, self.state = choose_for_shard(backend, batch), self.empty(STATE_FIELDS)
+        self.checksums = checksums(batch, route.promise or 0)
 
     def draw(self, tokens: Tensor) -> None:
-        if self.plan.candidates:
+        if self.route.candidates:
             self.local.pick(self.cut_among_candidates(), self.state, tokens)
             return
-        if self.plan.filters:
+        if self.route.filters:
             self.cut_by_histograms()
-        self.local.race(self.state if self.plan.filters else None, winner := self.empty(2))
-        self.local.pick(self.shard._gather(winner), None, tokens)
+        self.local.race(self.state if self.route.filters else None, own := self.empty(2))
+        winners = self.shard._gather(own) if self.route.filters else gather_agreed(self.shard, own, self.checksums)
+        self.local.pick(winners, None, tokens)
 
     def score(self, outputs: Outputs) -> None:
         assert outputs.scores is not None
-        if self.filtered and self.plan.candidates:
+        if self.filtered and self.route.candidates:
             self.cut_among_candidates()
         else:
             self.cut_by_histograms()
@@ -57,8 +60,8 @@ class _Steps:
         self.local.score(self.state, self.shard._reduce(sums), self.shard.vocab_size, outputs)
 
     def cut_among_candidates(self) -> Tensor:
-        candidates, totals = self.shard._gather(self.first_tokens(self.plan.candidates)), None
-        if self.plan.joint:
+        candidates, totals = gather_agreed(self.shard, self.first_tokens(self.route.candidates), self.checksums), None
+        if self.route.joint:
             self.open_rows(candidates, TOP_P)
             totals = self.shard._reduce(self.histogram(0, 0, TOP_P))
         self.open_rows(candidates, CANDIDATES, totals)
@@ -66,9 +69,9 @@ class _Steps:
 
     def cut_by_histograms(self) -> None:
         searches = [
-            search for search, on in ((TOP_K, self.plan.top_k), (TOP_P, self.plan.top_p)) if on and self.filtered
+            search for search, on in ((TOP_K, self.route.top_k), (TOP_P, self.route.top_p)) if on and self.filtered
         ]
-        first = self.shard._reduce(self.first_tokens(1), largest=True)
+        first = largest_agreed(self.shard, self.first_tokens(1), self.checksums)
         self.open_rows(first[None], searches[0] if searches else NOTHING)
         digits = DIGITS[self.logits.dtype]
         for search, after in zip(searches, [*searches[1:], TIES], strict=False):
@@ -87,7 +90,7 @@ class _Steps:
         return entries
 
     def open_rows(self, entries: Tensor, then: int, totals: Tensor | None = None) -> None:
-        self.local.open_rows(entries, totals, self.plan.promise or 0, self.shard.vocab_size, then, self.state)
+        self.local.open_rows(entries, totals, self.route.promise or 0, self.shard.vocab_size, then, self.state)
 
     def histogram(self, bins: int, shift: int, search: int) -> Tensor:
         sums = self.empty(bins + 1, torch.int64 if search == TOP_P else torch.int32).zero_()

@@ -5,6 +5,6 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"rowseed.jax needs JAX: pip install 'rowseed[jax]' ({error})", name=error.name) from None
 
-from ._api import SampleResult, logprobs, sample, sample_with_logprobs
+from ._api import SampleResult, logprobs, pack_seeds, sample, sample_with_logprobs
 
-__all__ = ["SampleResult", "logprobs", "sample", "sample_with_logprobs"]
+__all__ = ["SampleResult", "logprobs", "pack_seeds", "sample", "sample_with_logprobs"]

@@ -1,8 +1,10 @@
 """The public functions."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 from jax import Array
 
 from rowseed._core import values
@@ -29,6 +31,21 @@ class SampleResult:
     """float32 [B, top_n], padded with -inf."""
 
 
+def pack_seeds(seeds: Integers) -> np.ndarray[tuple[int, ...], np.dtype[np.uint32]]:
+    """64-bit seeds as a uint32 [B, 2] NumPy array, low word first: the form that passes through `jit` whole.
+
+    Args:
+        seeds: a list or a NumPy array of B integers, each from -2**63 up to 2**64 - 1.
+
+    Example:
+        >>> rowseed.jax.pack_seeds([7, 2**32 + 5]).tolist()
+        [[7, 0], [5, 1]]
+    """
+    if not isinstance(seeds, Sized):
+        raise TypeError(f"seeds must be a list or a NumPy array, got {type(seeds).__name__}")
+    return np.stack(word64("seed", seeds, len(seeds)), 1)
+
+
 def sample(
     logits: AnyArray,
     seed: Integers,
@@ -48,15 +65,16 @@ def sample(
 
     Args:
         logits: [B, V] in float32, bfloat16 or float16.
-        seed: 64 bits that name the request's noise. JAX's arrays hold 32 by default, so it may also be uint32 [B, 2],
-            with the low word first.
-        offset: the number of tokens before the one being drawn, in any form that `seed` takes.
+        seed: 64 bits that name the request's noise. JAX's arrays hold 32 by default, so for those, and under `jit`,
+            it is what `pack_seeds` gives.
+        offset: the number of tokens before the one being drawn, in any form that `seed` takes, or as a JAX array.
         temperature: at least 0; below 1e-5 the row is greedy.
         top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
         top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
         min_p: keeps the tokens with at least this share of the largest probability.
         filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint" (0, 1, 2 in an array).
-        allowed: an int32 or uint32 [B, ceil(V / 32)] bitmask; token i is bit `i % 32` of word `i // 32`.
+        allowed: an int32 or uint32 [B, ceil(V / 32)] bitmask; token i is bit `i % 32` of word `i // 32`. Or a
+            bool [B, V] mask.
 
     Returns:
         The int32 [B] tokens.
@@ -89,14 +107,21 @@ def sample_with_logprobs(
 ) -> SampleResult:
     """Draws the token of `sample`, and gives its log-probability, its rank and the `top_n` best tokens.
 
-    The log-probabilities have the bits and the derivatives of `logprobs`. The arguments that are not listed here are
-    as in `sample`.
+    The log-probabilities have the bits and the derivatives of `logprobs`.
 
     Args:
-        logits: [B, V].
-        mode: "raw" is at temperature 1 over all live tokens, "scaled" at the row's temperature, and "filtered" at
-            that temperature over the kept tokens.
+        logits: [B, V] in float32, bfloat16 or float16.
+        seed: 64 bits that name the request's noise. Under `jit`, what `pack_seeds` gives.
+        offset: the number of tokens before the one being drawn.
+        mode: "raw" is at temperature 1 over all live tokens, "scaled" at the row's temperature, and "filtered" at that
+            temperature over the kept tokens.
         top_n: how many of the best tokens to list, from 0 to V. It sets a shape, so under `jit` it must be static.
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 or uint32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
 
     Example:
         >>> import jax.numpy as jnp
@@ -119,7 +144,7 @@ def logprobs(
     logits: AnyArray,
     tokens: AnyArray,
     *,
-    mode: Mode = "raw",
+    mode: Mode | None = None,
     temperature: Reals = 1.0,
     top_k: Integers = 0,
     top_p: Reals = 1.0,
@@ -131,14 +156,19 @@ def logprobs(
 
     They have a reverse-mode derivative in `logits` and `temperature`, with the kept set as a constant. A negative id
     is padding, with the value 0. An id past the vocabulary, or any id in a row with no token, gives NaN. A token that
-    the mode does not count gives -inf. None of these has a gradient. The arguments that are not listed here are as in
-    `sample`, with settings still one for each b.
+    the mode does not count gives -inf. None of these has a gradient. A setting has one value for each b.
 
     Args:
-        logits: [B, V] or [B, T, V].
+        logits: [B, V] or [B, T, V] in float32, bfloat16 or float16.
         tokens: one integer id for each row of logits, as [B] or [B, T]; or n of them, on one more axis.
-        mode: as in `sample_with_logprobs`.
-        allowed: a bitmask with the shape of `logits`, but for its last axis of ceil(V / 32).
+        mode: "raw" scores at temperature 1, "scaled" at the row's temperature, and "filtered" at that temperature over
+            the kept tokens. It may be left out only where no setting is given, and is then "raw".
+        temperature: at least 0; below 1e-5 the row is greedy.
+        top_k: keeps exactly the k largest logits, ties by id; off for 0 or less.
+        top_p: keeps the fewest tokens that reach this probability; off for 1 or more.
+        min_p: keeps the tokens with at least this share of the largest probability.
+        filter_order: what top-p normalises over: "top_k_first", "min_p_first" or "joint".
+        allowed: the tokens that count: an int32 or uint32 [..., ceil(V / 32)] bitmask, or a bool [..., V] mask.
 
     Returns:
         An array with the shape of `tokens`.

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 from rowseed._core import values
+from rowseed._core.arguments import refuse_unread
 from rowseed._core.batch import BLOCK, MAX_VOCAB, MODES
-from rowseed._core.settings import SETTINGS, FilterOrder
+from rowseed._core.settings import DEFAULTS, SETTINGS, FilterOrder
 
 from . import _floats as floats
 from ._operations import Batch
@@ -49,7 +50,7 @@ def _library(array: Any) -> Any:
     return np if isinstance(array, np.ndarray) else jnp
 
 
-def _narrowed(integers: Any) -> Any:
+def _as_int32(integers: Any) -> Any:
     """As int32. A count or an id that does not fit becomes one that does, and is out of range on the same side."""
     if not np.can_cast(integers.dtype, np.int32):
         integers = integers.clip(max(np.iinfo(integers.dtype).min, -1), MAX_VOCAB + 1)
@@ -74,7 +75,7 @@ def _column(name: str, value: Any, rows: int, dtypes: Sequence[str], exact: type
 
 def _setting(name: str, value: Any, rows: int) -> Any:
     if not SETTINGS[name].dtype.is_floating_point:
-        return _narrowed(_column(name, value, rows, _INTEGER_DTYPES, np.int32))
+        return _as_int32(_column(name, value, rows, _INTEGER_DTYPES, np.int32))
     column = _column(name, value, rows, _REAL_DTYPES, np.float32)
     if isinstance(column, Array) and str(column.dtype) in _LOGIT_DTYPES[1:]:
         return _widened(column)
@@ -96,9 +97,38 @@ def word64(name: str, value: Any, rows: int) -> Wide:
     if isinstance(value, (Array, np.ndarray)) and value.ndim > 1:
         pairs = _array(f"{name}, as pairs of words,", value, ("uint32",), (rows, 2))
         return Wide(pairs[:, 0], pairs[:, 1])
+    if name == "seed":
+        _refuse_a_cut_seed(value)
     column = _column(name, value, rows, _INTEGER_DTYPES, np.int64)
     high = column >> 32 if column.dtype.itemsize == 8 else -(column < 0).astype(np.int32)
     return Wide(column.astype(np.uint32), high.astype(np.uint32))
+
+
+def _refuse_a_cut_seed(seed: Any) -> None:
+    """Without x64, JAX has kept only the low half of a 64-bit array, and nothing tells that from a small seed. What
+    it makes of a Python integer has a weak type, and is whole: one that does not fit raises."""
+    is_word = isinstance(seed, Array) and seed.ndim < 2 and str(seed.dtype) in ("int32", "uint32")
+    if is_word and not jax.typeof(seed).weak_type and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise TypeError(
+            f"seed is a JAX array of {seed.dtype}, which is what `jit` and `jnp.asarray` cut 64-bit seeds down to: "
+            "give them rowseed.jax.pack_seeds(seeds)"
+        )
+
+
+def _is_set(name: str, value: Any) -> bool:
+    is_array = isinstance(value, (Array, np.ndarray, list, tuple, range))
+    return is_array or bool(SETTINGS[name].check(name, value) != DEFAULTS[name])
+
+
+def _bitmask(allowed: Any, shape: Sequence[int]) -> Any:
+    """`allowed` as 32-bit words, whether it came as those or as one bool a token."""
+    *rows, vocab = shape
+    words = (vocab + BLOCK - 1) // BLOCK
+    if str(getattr(allowed, "dtype", "")) != "bool":
+        return _array("allowed", allowed, ("int32", "uint32", "bool"), (*rows, words))
+    flags = jnp.pad(_array("allowed", allowed, ("bool",), shape), [(0, 0)] * len(rows) + [(0, -vocab % BLOCK)])
+    bits = flags.reshape(*rows, words, BLOCK).astype(jnp.uint32) << jnp.arange(BLOCK, dtype=jnp.uint32)
+    return bits.sum(-1, dtype=jnp.uint32)
 
 
 def make_batch(logits: Any, settings: Sequence[Any], allowed: Any, mode: Any = "raw", positions: bool = False) -> Batch:
@@ -108,16 +138,18 @@ def make_batch(logits: Any, settings: Sequence[Any], allowed: Any, mode: Any = "
     if not 1 <= vocab <= MAX_VOCAB:
         raise ValueError(f"logits must have a vocabulary of 1 to 2**22 = {MAX_VOCAB} tokens, got {vocab}")
     if allowed is not None:
-        _array("allowed", allowed, ("int32", "uint32"), (*logits.shape[:-1], (vocab + BLOCK - 1) // BLOCK))
+        allowed = _bitmask(allowed, logits.shape)
     columns = Settings(*(_setting(name, value, rows) for name, value in zip(Settings._fields, settings, strict=True)))
-    modes: Any = np.full(rows, values.choice("mode", mode, MODES), np.int32)
+    if mode is None:
+        refuse_unread([name for name, it in zip(Settings._fields, settings, strict=True) if _is_set(name, it)])
+    modes: Any = np.full(rows, values.choice("mode", "raw" if mode is None else mode, MODES), np.int32)
     return Batch(logits, allowed, columns, modes)
 
 
 def with_scored(batch: Batch, tokens: Any) -> tuple[Batch, Array]:
     """The batch with logits of [B, T, V], and the ids to score as [B, T, n]."""
     rows = batch.logits.shape[:-1]
-    ids = _narrowed(_array("tokens", tokens, _INTEGER_DTYPES, rows, (*rows, "n")))
+    ids = _as_int32(_array("tokens", tokens, _INTEGER_DTYPES, rows, (*rows, "n")))
     ids = ids[..., None] if ids.ndim == len(rows) else ids
     if len(rows) == 2:
         return batch, ids

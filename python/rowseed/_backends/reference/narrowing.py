@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from rowseed._core import constants
-from rowseed._core.batch import DYNAMIC_TEMPERATURE, EPSILON, ETA, RAW, SCALED, TOP_H, TOP_N_SIGMA, TYPICAL, XTC, Batch
+from rowseed._core.batch import RAW, SCALED, Batch
 from rowseed._core.bitmasks import pack_bits
 from rowseed._core.values import FLOAT32_MAX
+from rowseed._requests.samplers import SAMPLERS
 
 from . import stream
 from .rows import Distribution, Rows, chunks, may_hold, numbers_of
@@ -33,21 +34,21 @@ def _narrowed(rows: Rows, kind: Tensor, value: Tensor, second: Tensor) -> tuple[
     live = Distribution(rows, SCALED)
     gaps = stream.gap(rows.max_logit, rows.logits, rows.scale, constants.LIMIT)
     log_total = stream.log_total(live.total)
-    filters: dict[int, Callable[[], Tensor]] = {
-        TYPICAL: lambda: _typical(rows, live.total, stream.mean_gap(live.total, live.moment), share),
-        EPSILON: lambda: gaps <= (_surprisal_of(share) - log_total).clamp(min=0),
-        ETA: lambda: (
-            filters[EPSILON]()
+    filters: dict[str, Callable[[], Tensor]] = {
+        "typical": lambda: _typical(rows, live.total, stream.mean_gap(live.total, live.moment), share),
+        "epsilon": lambda: gaps <= (_surprisal_of(share) - log_total).clamp(min=0),
+        "eta": lambda: (
+            filters["epsilon"]()
             | (gaps <= stream.right(_surprisal_of(share), 1) + stream.mean_gap(live.total, live.moment))
         ),
-        TOP_H: lambda: _top_h(rows, share),
-        TOP_N_SIGMA: lambda: _top_n_sigma(rows, value),
-        XTC: lambda: _xtc(rows, gaps <= _surprisal_of(threshold) - log_total, share),
+        "top_h": lambda: _top_h(rows, share),
+        "top_n_sigma": lambda: _top_n_sigma(rows, value),
+        "xtc": lambda: _xtc(rows, gaps <= _surprisal_of(threshold) - log_total, share),
     }
-    kept, dynamic, has_token = rows.live, kind == DYNAMIC_TEMPERATURE, rows.has_token & (kind >= 0)
-    for which, keeps in filters.items():
-        if may_hold(kind == which):
-            kept = kept & (keeps() | (kind != which))
+    kept, dynamic, has_token = rows.live, kind == SAMPLERS["temperature"].stage, rows.has_token & (kind >= 0)
+    for name, keeps in filters.items():
+        if may_hold(is_on := kind == SAMPLERS[name].stage):
+            kept = kept & (keeps() | ~is_on)
     kept = torch.where(rows.greedy & ~dynamic, rows.rank == 0, kept) & has_token
     temperature = _dynamic_temperature(rows, value, second) if may_hold(dynamic) else value
     return kept, torch.where(has_token & dynamic, temperature, 0)

@@ -1,141 +1,135 @@
-"""Reads other programs' settings into one vocabulary. Each key is honoured, passed over, or refused by name."""
+"""Finds the keys in a file or a body, and turns those that rowseed honours into fields of `SamplingParams`."""
 
-import difflib
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rowseed._api.storing import load_json
-from rowseed._core.settings import PENALTIES, SETTINGS
-from rowseed._requests.samplers import SAMPLER_SETTINGS, STATEFUL
+from rowseed._requests.samplers import FIELDS, id_of_key
+from rowseed._requests.stored import checked, parsed
 
-_FIELDS = {**SETTINGS, **{f"{name}_penalty": it for name, it in PENALTIES.items()}, **SAMPLER_SETTINGS}
-HONOURED = {*_FIELDS, "logit_bias", "samplers", "dry_breakers"} - {"offset"}
-_ALIASES = {
-    "temperature": "temp",
-    "typical_p": "typical typ_p",
-    "top_n_sigma": "top_nsigma nsigma",
-    "repetition_penalty": "repeat_penalty rep_pen",
-    "frequency_penalty": "freq_pen",
-    "presence_penalty": "presence_pen",
-    "penalty_last_n": "repeat_last_n rep_pen_range",
-    "encoder_repetition_penalty": "encoder_rep_pen",
-    "dynatemp_exponent": "dynatemp_exp",
-    "dry_breakers": "dry_sequence_breakers",
-    "seed": "sampling_seed",
-}
-_NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
-# Clients and servers keep settings inside these.
-_WRAPPERS = [
-    "options",
-    "extra_body",
-    "body",
-    "sampling_params",
-    "params",
-    "parameters",
-    "generation_config",
-    "generation_settings",
-    "default_generation_settings",
-]
+from .refused import IN_LLAMA_CPP, Refused, refuse
+from .texts import breaker_ids, ids_of
 
-# What rowseed cannot honour, with the test of a value that leaves it off. Anything false is off too, but for a number.
-_NOT_OFFERED = "is a sampler that rowseed does not have"
-_NOT_A_DRAW = "chooses tokens in another way than by drawing one at a time"
-_NOT_A_SETTING = "depends on the position or on other inputs: apply it to the logits, or through `allowed`"
-_REFUSED: dict[str, tuple[str, Any]] = {
-    **dict.fromkeys(["mirostat", "mirostat_mode"], (STATEFUL, lambda value: value == 0)),
-    "adaptive_target": (STATEFUL, lambda value: value < 0),
-    **dict.fromkeys(["tfs_z", "tfs"], (_NOT_OFFERED, lambda value: value >= 1)),
-    **dict.fromkeys(["top_a", "smoothing_factor", "skew"], (_NOT_OFFERED, lambda value: value == 0)),
-    "rep_pen_slope": (_NOT_OFFERED, lambda value: value in (0, 1)),
-    "min_keep": (_NOT_OFFERED, lambda value: value <= 1),
-    **dict.fromkeys(["num_beams", "num_beam_groups", "best_of"], (_NOT_A_DRAW, lambda value: value <= 1)),
-    **dict.fromkeys(
-        ["use_beam_search", "penalty_alpha", "dola_layers", "constraints", "force_words_ids", "watermarking_config"],
-        (_NOT_A_DRAW, lambda value: value == 0),
-    ),
-    **dict.fromkeys(["guidance_scale", "encoder_repetition_penalty"], (_NOT_A_SETTING, lambda value: value == 1)),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"], (_NOT_A_SETTING, lambda value: False)),
-    **dict.fromkeys(
-        [
-            "encoder_no_repeat_ngram_size",
-            "exponential_decay_length_penalty",
-            "begin_suppress_tokens",
-            "forced_decoder_ids",
-            "bad_words",
-            "allowed_token_ids",
-            "logits_processors",
-            "custom_logit_processor",
-            "dynatemp",
-        ],
-        (_NOT_A_SETTING, lambda value: value == 0),
-    ),
-}
-# Any other key of this shape is refused unless it is off, since it is some program's sampler.
-_SOUNDS_LIKE_SAMPLING = re.compile(r"penal|(^|_)(pen|temp|temperature|samplers?|dry|xtc|dynatemp|banned)(_|$)|^top_")
-# These sound so, but mean nothing to a draw without a key that is refused.
-_HARMLESS = [
-    "top_logprobs",
-    "top_logprobs_num",
-    "length_penalty",
-    "diversity_penalty",
-    "rep_pen_size",
-    "min_temp",
-    "max_temp",
-    "penalize_nl",
-    "penalize_newline",
-]
-_TYPO = 0.88  # of difflib's likeness: one wrong letter in a name of nine
+_FIELD_OF = {name: own for own, field in FIELDS.items() for name in (own, *field.elsewhere)}
+_FIELD_OF["general.sampling.sequence"] = "samplers"
+_BIASES = "suppress_tokens", "custom_token_bans", "bad_words_ids", "sequence_bias"
+_CHANGE_THE_DRAW = {*_FIELD_OF, *IN_LLAMA_CPP, *_BIASES, "do_sample"}
+_GGUF = "general.sampling."
+# Clients and servers keep settings inside these, as objects or as JSON text.
+_WRAPPERS = (
+    *("options", "extra_body", "body", "sampling_params", "params", "parameters"),
+    *("generation_config", "generation_kwargs", "generation_settings", "default_generation_settings"),
+)
+_GGUF_WRAPPERS = "metadata", "model_info"  # a request has its user's own tags in the first
 
 
-def as_mapping(source: Any) -> dict[str, Any]:
+def keys_of(source: Any) -> dict[str, Any]:
+    """The keys that have a value, out of their wrappers, and in one spelling: `topP` and `top-p` are `top_p`."""
     if isinstance(source, os.PathLike):
-        source = load_json(Path(source).read_bytes(), str(source))
+        source = parsed(str(source), Path(source).read_bytes())
     elif isinstance(source, (str, bytes)):
-        source = load_json(source, "the settings' text (for a file, pass a Path)")
+        source = parsed("the settings' text (for a file, pass a Path)", source)
     elif hasattr(source, "to_dict"):
         source = source.to_dict()
     if not isinstance(source, Mapping):
         raise ValueError(f"the settings must be a JSON object or a dict, got {type(source).__name__}")
-    return dict(source)
-
-
-def flattened(source: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that have a value, out of their wrappers, and in rowseed's spelling: `topP` and `top-p` are `top_p`."""
     keys: dict[str, Any] = {}
-    for given, value in source.items():
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(given).strip()).lower()
-        name = _NAMES.get(name, name)
-        for key, own in (
-            flattened(value).items() if name in _WRAPPERS and isinstance(value, Mapping) else [(name, value)]
-        ):
-            if own is not None and keys.setdefault(key, own) != own and key in HONOURED:
-                raise ValueError(f"the settings give {key} twice, as {keys[key]!r} and as {own!r}")
+    for name, value in _flattened(source):
+        if value is not None and name in _CHANGE_THE_DRAW:
+            _put(keys, name, value)
+        elif value is not None:
+            keys[name] = value
     return keys
 
 
-def honoured(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are keywords of `SamplingParams`. It raises for one that would change the tokens and is not."""
-    for name, value in keys.items():
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-        if name in _REFUSED:
-            reason, is_off = _REFUSED[name]
-            if not is_off(value) if is_number else value:
-                raise ValueError(f"cannot honour {name}={value!r}, which {reason}")
-        elif name not in HONOURED and name not in _HARMLESS:
-            if meant := difflib.get_close_matches(name, [*HONOURED, *_NAMES], 1, _TYPO):
-                raise ValueError(f"there is no setting {name!r}: is it {meant[0]!r}?")
-            if value and _SOUNDS_LIKE_SAMPLING.search(name):
-                raise ValueError(f"cannot honour {name}={value!r}, which {_NOT_OFFERED}")
-    found = {name: value for name, value in keys.items() if name in HONOURED}
-    for name, value in found.items():
-        if (
-            name in _FIELDS
-            and not _FIELDS[name].dtype.is_floating_point
-            and isinstance(value, float)
-            and value.is_integer()
-        ):
-            found[name] = int(value)  # JSON has one kind of number
-    return found
+def _flattened(source: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for given, value in source.items():
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(given).strip()).lower()
+        if name in _WRAPPERS and isinstance(value, str) and value:
+            value = parsed(name, value)
+        if name in _WRAPPERS and isinstance(value, Mapping):
+            yield name, True
+            yield from _flattened(value)
+        elif name in _GGUF_WRAPPERS and isinstance(value, Mapping):
+            yield from _flattened({key: own for key, own in value.items() if str(key).startswith(_GGUF)})
+        elif name.startswith(_GGUF):  # gguf-dump prints an object for each key
+            value = value.get("value") if isinstance(value, Mapping) else value
+            yield name if name in _FIELD_OF else name.removeprefix(_GGUF), value
+        else:
+            yield name, value
+
+
+def _put(found: dict[str, Any], name: str, value: Any) -> None:
+    if found.setdefault(name, value) != value:
+        raise ValueError(f"the settings give {name} twice, as {found[name]!r} and as {value!r}")
+
+
+def fields_of(
+    keys: Mapping[str, Any], refused: Mapping[str, Refused], overrides: Mapping[str, Any], tokenizer: Any = None
+) -> dict[str, Any]:
+    """What the keys mean in every source. The caller's `overrides` are among the result."""
+    fields: dict[str, Any] = {}
+    for key, value in keys.items():
+        if (name := _FIELD_OF.get(key)) and name not in overrides:
+            is_number = FIELDS[name].kind in (int, float) and isinstance(value, (str, float))
+            _put(fields, name, checked(key, value, FIELDS[name].kind, strict=False) if is_number else value)
+    fields |= overrides
+    refuse(keys, fields, refused)
+    if "logit_bias" not in overrides:
+        fields["logit_bias"] = _bias(keys, tokenizer)
+    if fields.get("min_tokens") and "end_tokens" not in fields:
+        fields["end_tokens"] = _end_tokens(keys)
+    if "dry_breakers" in fields and "dry_breakers" not in overrides:
+        breakers = fields["dry_breakers"]
+        if isinstance(breakers, str):  # as SillyTavern keeps them
+            breakers = parsed("dry_sequence_breakers", breakers or "[]")
+        breakers = checked("dry_sequence_breakers", breakers, list[int | str])
+        fields["dry_breakers"] = breaker_ids(breakers, tokenizer) if fields.get("dry_multiplier") else ()
+    return fields
+
+
+def _ids(keys: Mapping[str, Any], name: str) -> list[int]:
+    """From a list, one id, or a text of ids with commas."""
+    given = keys.get(name, [])
+    ids = re.findall(r"[^,\s]+", given) if isinstance(given, str) else [given] if isinstance(given, int) else given
+    return checked(name, ids, list[int], strict=False)  # type: ignore[no-any-return]
+
+
+def _end_tokens(keys: Mapping[str, Any]) -> list[int]:
+    """A host fills in the model's own where there are none. So a list that lacks those would be taken as whole."""
+    ends, stops = _ids(keys, "eos_token_id"), _ids(keys, "stop_token_ids")
+    if stops and not ends:
+        raise ValueError(
+            "min_tokens holds back stop_token_ids and the model's end tokens: pass them all as end_tokens="
+        )
+    return ends + stops
+
+
+def _pairs(keys: Mapping[str, Any], name: str, token: Any) -> list[tuple[Any, float]]:
+    """From a mapping, from pairs, or from the objects that llama.cpp's server reports. There, false bans a token."""
+    given = keys.get(name, [])
+    listed = [(id_of_key(key), it) for key, it in given.items()] if isinstance(given, Mapping) else given
+    pairs = [(it.get("token"), it.get("bias")) if isinstance(it, Mapping) else it for it in checked(name, listed, list)]
+    pairs = [(key, -math.inf if it is False else it) for key, it in checked(name, pairs, list[tuple[token, Any]])]
+    return checked(name, pairs, list[tuple[Any, float]])  # type: ignore[no-any-return]
+
+
+def _bias(keys: Mapping[str, Any], tokenizer: Any) -> dict[int, float]:
+    """Both transformers and llama.cpp add up the biases of a token that is named twice."""
+    pairs = [(token, it) for key, it in _pairs(keys, "logit_bias", int | str) for token in ids_of(key, tokenizer)]
+    pairs += [(token, -math.inf) for name in ("suppress_tokens", "custom_token_bans") for token in _ids(keys, name)]
+    ends = [[token] for token in _ids(keys, "eos_token_id")]  # transformers never bans these as bad words
+    words = checked("bad_words_ids", keys.get("bad_words_ids", []), list[list[int]])
+    sequences = [("bad_words_ids", ids, -math.inf) for ids in words if ids not in ends]
+    sequences += [("sequence_bias", *pair) for pair in _pairs(keys, "sequence_bias", list[int])]
+    for name, ids, value in sequences:
+        if len(ids) != 1:
+            raise ValueError(f"cannot honour {ids} in {name}: a bias is for one token, whatever comes before it")
+        pairs.append((ids[0], value))
+    bias: dict[int, float] = {}
+    for token, value in pairs:
+        bias[token] = bias.get(token, 0) + value
+    return bias

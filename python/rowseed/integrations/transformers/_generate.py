@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor
 
 from rowseed import SamplingParams
-from rowseed._requests.params import FIELDS
+from rowseed._requests.samplers import FIELDS
 
 from ._rows import one_for_each_row, token_ids
 from ._settings import IN_PARAMS, WARPERS, Settings

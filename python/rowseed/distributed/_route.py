@@ -9,12 +9,12 @@ from rowseed._backends.shard_protocol import MAX_CANDIDATES, MAX_FIRST_TOKENS
 from rowseed._core import values
 from rowseed._core.batch import Batch, Column
 from rowseed._core.constants import GREEDY_BELOW
-from rowseed._core.settings import DEFAULTS, JOINT, SETTINGS
+from rowseed._core.settings import JOINT
 
 from ._shard import VocabShard
 
 
-class Plan:
+class Route:
     """The filters that need collectives. It sees only what the host does, so a tensor counts as on."""
 
     def __init__(self, batch: Batch, shard: VocabShard, max_top_k: Any) -> None:
@@ -25,8 +25,7 @@ class Plan:
         warm = may_be(batch.settings["temperature"], GREEDY_BELOW / 2, math.inf)
         self.top_k = warm and may_be(batch.settings["top_k"], 1, shard.vocab_size - 1)
         self.top_p = warm and may_be(batch.settings["top_p"], 0, math.nextafter(1, 0))
-        floors = ((batch.settings[name], DEFAULTS[name]) for name, setting in SETTINGS.items() if setting.is_floor)
-        self.floor = warm and any(isinstance(column, Tensor) or column != off for column, off in floors)
+        self.floor = warm and may_be(batch.settings["min_p"], math.ulp(0), 1)
         self.joint = self.top_p and may_be(batch.settings["filter_order"], JOINT, JOINT)
         self.promise = _promise(batch, max_top_k)
 
