@@ -24,8 +24,9 @@ constexpr uint32_t kRoundBytes = 32 << 10;
 constexpr uint32_t kSpanBlocks = 4, kSpan = kSpanBlocks * kBlock;
 // A block's summary is its largest logit and a byte that bounds its noise.
 constexpr uint32_t kSummaryBytes = sizeof(float) + 1;
-// The summaries of 262,144 tokens. With the rest of a CTA's shared memory, they fit the 99 KiB of the smallest GPU from
-// sm_80 on.
+// The shared memory that a CTA can have on every GPU from sm_80 on.
+constexpr uint32_t kCommonSharedBytes = 99 << 10;
+// The summaries of 262,144 tokens, which fit there with the rest of a CTA's shared memory.
 constexpr uint32_t kMaxSharedSummaryBytes = 8192 * kSummaryBytes;
 
 // A request gets one cluster of `team * width` CTAs. Either a team of CTAs shares each row, or `width` CTAs take
@@ -47,11 +48,40 @@ struct Call {
   ROWSEED_INLINE uint32_t top_n() const { return uint32_t(outputs.top_tokens.size[1]); }
 };
 
+constexpr uint32_t kEditNeeds = kNeedsBias | kNeedsPenalties | kNeedsRepeats;
+// A history's places are 32-bit numbers.
+constexpr int64_t kMaxPlaces = 1 << 30;
+constexpr uint32_t kMaxEntries = 4096;
+
+// The room in a CTA's table of edits: a bit for each token of so many blocks, and so many new logits.
+struct Table {
+  uint32_t blocks, entries;
+};
+
+// A CTA's shared memory in a whole step.
+struct Layout {
+  Table table;
+  uint32_t summaries; // their offset, or 0 if they are in the workspace
+  uint32_t shared_bytes;
+};
+
+struct StepCall : Call {
+  Requests requests;
+  Layout layout;
+};
+
 // Room for the longest slice, in multiples of 16 blocks so that summaries stay aligned.
 inline uint32_t blocks_per_cta(uint32_t vocab, uint32_t team) { return ((vocab - 1) / (16 * kBlock * team) + 1) * 16; }
 
-// Readies the current device, and returns its largest cluster.
-int prepare();
-void enqueue(Call call, Shape shape, void *stream);
+// The shared memory that a step's CTA may take on the current device.
+uint32_t shared_bytes_limit();
+// For a slice of so many blocks, in at most so many bytes.
+Layout lay_out(uint32_t blocks, bool edits, uint32_t most_bytes);
+
+// These two ready their kernels on the current device, and return the largest cluster that those can have.
+uint32_t prepare_draws();
+uint32_t prepare_steps();
+void enqueue_draws(Call call, Shape shape, void *stream);
+void enqueue_steps(StepCall call, Shape shape, void *stream);
 
 } // namespace rowseed::cuda

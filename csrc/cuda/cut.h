@@ -19,27 +19,31 @@ ROWSEED_DEVICE uint64_t total_weight(Key cut, Wants wants) {
   return wants.live_total && cut == kEveryLiveToken ? wants.live_total : weigh_tokens(row_softmax(), cut);
 }
 
-// `Softmax::cut_at`, by one warp with a probe in each lane. Its first probes are the floats around the logit that a
-// logarithm gives, and most often settle it. Each later round leaves a 32nd of the range.
-ROWSEED_DEVICE Key weight_cut(uint64_t least) {
-  if (least == 0)
-    return kEveryLiveToken;
+// `Softmax::cut_where`, by one warp with a probe in each lane. Its first probes are the floats around the logit of
+// about the right `gap`, and most often settle it. Each later round leaves a 32nd of the range.
+template <class Test> ROWSEED_DEVICE Key cut_where(Softmax softmax, float gap, Test passes) {
   uint32_t low = level_of(-kLargest);
   if (warp_index() == 0) {
-    const Softmax softmax = row_softmax();
-    const float gap = float(int32_t((depth(least) - (uint64_t(22) << 40)) >> 16));
     uint32_t high = level_of(softmax.max_logit), step = 1;
     uint32_t first = greater(level_of(softmax.max_logit - gap / softmax.scale) - kWarp / 2, low);
     for (; low < high; first = low, step = (high - low) / kWarp + 1) {
-      const float probe = logit_at(lesser(first + lane_index() * step, high));
-      const uint32_t too_light = count_bits(ballot(softmax.weight(probe) < least));
-      if (too_light > 0)
-        low = first + (too_light - 1) * step + 1;
-      if (too_light < kWarp)
-        high = lesser(high, first + too_light * step);
+      const uint32_t failures = count_bits(ballot(!passes(logit_at(lesser(first + lane_index() * step, high)))));
+      if (failures > 0)
+        low = first + (failures - 1) * step + 1;
+      if (failures < kWarp)
+        high = lesser(high, first + failures * step);
     }
   }
   return key_of(logit_at(reduce_in_cta<Max>(low)), kLastId);
+}
+
+// The same as `Softmax::cut_at`.
+ROWSEED_DEVICE Key weight_cut(uint64_t least) {
+  if (least == 0)
+    return kEveryLiveToken;
+  const Softmax softmax = row_softmax();
+  const float gap = float(int32_t((depth(least) - (uint64_t(22) << 40)) >> 16));
+  return cut_where(softmax, gap, [&](float logit) { return softmax.weight(logit) >= least; });
 }
 
 enum Verdict { kKept, kDropped, kUnsure };

@@ -12,7 +12,8 @@
 // A step with several callers. One copy keeps the kernel small, and quick to compile.
 #define ROWSEED_STEP static __device__ __noinline__
 #define ROWSEED_ROLLED _Pragma("unroll 1")
-#define ROWSEED_KERNEL(name) __global__ void __launch_bounds__(kThreads, 2) name(const __grid_constant__ Call call)
+#define ROWSEED_KERNEL(name, Given)                                                                                    \
+  __global__ void __launch_bounds__(kThreads, 2) name(const __grid_constant__ Given call)
 
 namespace rowseed::cuda {
 
@@ -74,6 +75,8 @@ ROWSEED_DEVICE uint32_t warp_add(uint32_t value) { return __reduce_add_sync(~0u,
 ROWSEED_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
 
 ROWSEED_DEVICE uint32_t shared_add(uint32_t &counter, uint32_t amount) { return atomicAdd(&counter, amount); }
+ROWSEED_DEVICE uint32_t shared_or(uint32_t &word, uint32_t bits) { return atomicOr(&word, bits); }
+ROWSEED_DEVICE uint32_t shared_max(uint32_t &word, uint32_t value) { return atomicMax(&word, value); }
 
 template <class T> ROWSEED_DEVICE T load_global(const char *address) {
   return __ldg(reinterpret_cast<const T *>(address));
@@ -89,6 +92,13 @@ ROWSEED_DEVICE void prefetch(const char *address) { asm volatile("prefetch.globa
 
 ROWSEED_DEVICE uint32_t count_bits(uint32_t bits) { return __popc(bits); }
 ROWSEED_DEVICE uint32_t lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
+
+// A word with its lowest `count` bits set, which is all of them from 32 on.
+ROWSEED_DEVICE uint32_t low_bits(uint32_t count) {
+  uint32_t high;
+  asm("shl.b32 %0, -1, %1;" : "=r"(high) : "r"(count));
+  return ~high;
+}
 
 // Unlike C++'s, it gives 0 from 64 bits on.
 ROWSEED_DEVICE uint64_t shift_right(uint64_t value, uint32_t bits) {
@@ -130,27 +140,54 @@ inline void check(cudaError_t status) {
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
-// Readies a kernel on the current device, and returns the largest cluster that it can have there.
-inline int prepare_kernel(void (*kernel)(Call), size_t shared_bytes) {
+inline uint32_t processor_shared_bytes() {
+  int device, bytes;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  return bytes;
+}
+
+// A launch's configuration, with the attribute that it points to.
+struct Configuration : cudaLaunchConfig_t {
+  cudaLaunchAttribute cluster = {};
+
+  Configuration(const Configuration &) = delete;
+  Configuration(uint32_t clusters, Shape shape, size_t shared_bytes, void *on_stream) : cudaLaunchConfig_t{} {
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {shape.team, shape.width, 1};
+    gridDim = dim3(clusters * shape.team, shape.width);
+    blockDim = dim3(kThreads);
+    dynamicSmemBytes = shared_bytes;
+    stream = cudaStream_t(on_stream);
+    attrs = &cluster;
+    numAttrs = shape.team * shape.width > 1;
+  }
+};
+
+// Readies a kernel on the current device, and returns the largest cluster that it can have there. A slice of a GPU
+// under MIG may have too few processors for the largest.
+template <class Given> uint32_t prepare_kernel(void (*kernel)(Given), size_t shared_bytes) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel));
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shared_bytes)));
-  return attributes.ptxVersion >= 90 ? kMaxCluster : 1;
+  for (uint32_t size = attributes.ptxVersion >= 90 ? kMaxCluster : 1; size > 1; size /= 2) {
+    const Configuration configuration(1, {size, 1}, shared_bytes, nullptr);
+    int fitting = 0;
+    if (cudaOccupancyMaxActiveClusters(&fitting, kernel, &configuration) != cudaSuccess)
+      cudaGetLastError(); // a refusal of this size is an answer, and must not be left for a later call to find
+    else if (fitting > 0)
+      return size;
+  }
+  return 1;
 }
 
-inline void launch(void (*kernel)(Call), const Call &call, uint32_t clusters, Shape shape, size_t shared_bytes,
-                   void *stream) {
-  cudaLaunchAttribute cluster = {};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {shape.team, shape.width, 1};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(clusters * shape.team, shape.width);
-  config.blockDim = dim3(kThreads);
-  config.dynamicSmemBytes = shared_bytes;
-  config.stream = cudaStream_t(stream);
-  config.attrs = &cluster;
-  config.numAttrs = shape.team * shape.width > 1;
-  check(cudaLaunchKernelEx(&config, kernel, call));
+template <class Given> void launch(void (*kernel)(Given), Given call, Shape shape, size_t shared_bytes, void *stream) {
+  const int64_t requests = call.batch.requests, most = kMaxGrid / shape.team;
+  for (call.first_request = 0; call.first_request < requests; call.first_request += most) {
+    const Configuration configuration(uint32_t(lesser(requests - call.first_request, most)), shape, shared_bytes,
+                                      stream);
+    check(cudaLaunchKernelEx(&configuration, kernel, call));
+  }
 }
 
 } // namespace rowseed::cuda

@@ -22,17 +22,19 @@ struct Drawn {
   Key cut;
 };
 
-ROWSEED_DEVICE bool has_top_k_up_to(uint32_t limit) {
-  return shared().settings.top_k > 0 && shared().settings.top_k <= limit;
+ROWSEED_DEVICE bool has_top_k_up_to(const Settings &settings, uint32_t limit) {
+  return settings.top_k > 0 && settings.top_k <= limit;
 }
 
 // Whether the row may come to `race`. These two are asked before the scan, which prepares for them.
-ROWSEED_DEVICE bool may_race() { return !is_cold(shared().settings) && !has_top_k_up_to(kShortTopK); }
+ROWSEED_DEVICE bool may_race(const Settings &settings) {
+  // A dynamic temperature can warm a cold row.
+  return (!is_cold(settings) || has_stages()) && !has_top_k_up_to(settings, kShortTopK);
+}
 
 // Whether top-p needs the weights of more than a few tokens.
-ROWSEED_DEVICE bool may_weigh_row() {
-  const Settings &settings = shared().settings;
-  return !is_cold(settings) && has_top_p(settings) && (may_race() || !total_follows_top_k(settings));
+ROWSEED_DEVICE bool may_weigh_row(const Settings &settings) {
+  return !is_cold(settings) && has_top_p(settings) && (may_race(settings) || !total_follows_top_k(settings));
 }
 
 // The kept tokens are a prefix of the sorted top-k. While the first warps sum its weights, others score its tokens.
@@ -96,7 +98,7 @@ ROWSEED_DEVICE uint32_t race_and_check(Key cut, const Pending &pending, Wants wa
   ROWSEED_ROLLED
   for (uint32_t tries = 0; tries < kMaxTries; ++tries) {
     const uint32_t winner = race(cut);
-    cut = key_of(read_logit(winner), winner) + 1;
+    cut = key_of(logit_in_view(winner), winner) + 1;
     const bool check_rank = pending.top_k && cut <= pending.sure_cut;
     Verdict verdict = check_rank && count_tokens(cut) >= pending.top_k ? kDropped : kKept;
     if (verdict == kKept && pending.top_p)
@@ -150,7 +152,8 @@ ROWSEED_DEVICE Drawn draw(Softmax softmax, Wants wants) {
     return {token, key_of(softmax.max_logit, token)};
   }
   const bool needs_cut = wants.cut || (has_top_p(settings) && !wants.values_counted);
-  return has_top_k_up_to(needs_cut ? kSortedTopK : kShortTopK) ? draw_from_candidates(wants) : draw_by_cuts(wants);
+  return has_top_k_up_to(settings, needs_cut ? kSortedTopK : kShortTopK) ? draw_from_candidates(wants)
+                                                                         : draw_by_cuts(wants);
 }
 
 } // namespace rowseed::cuda

@@ -51,7 +51,7 @@ ROWSEED_DEVICE uint32_t likely_score(Key cut) {
   constexpr float kOne = 1 << 14; // so that the shares of 2^17 blocks fit a word
   const Slice slice = shared().slice;
   const Softmax softmax = row_softmax();
-  const float least = Threshold(cut).past_id;
+  const float least = Threshold(in_view(cut)).past_id;
   float shares = 0;
   ROWSEED_ROLLED
   for (uint32_t block = kSpanBlocks * thread_index(); block < slice.blocks; block += kSpanBlocks * kThreads) {

@@ -28,15 +28,19 @@ template <Dtype kDtype> ROWSEED_DEVICE float unpack(const uint32_t *words, uint3
     return j % 2 ? high_half(kDtype, words[j / 2]) : low_half(kDtype, words[j / 2]);
 }
 
+ROWSEED_DEVICE float stored_logit(const Source &source, uint32_t id) {
+  const char *address = source.logits + id * source.logit_stride;
+  return source.dtype == kFloat32 ? load_global<float>(address)
+                                  : low_half(source.dtype, load_global<uint16_t>(address));
+}
+
 // One token's logit as the stream reads it. An id past the vocabulary is dead.
 ROWSEED_DEVICE float read_logit(uint32_t id) {
   const Source &source = shared().source;
   if (id >= source.vocab)
     return -kInfinity;
   const uint32_t mask = mask_word(source, id);
-  const char *address = source.logits + id * source.logit_stride;
-  const float stored =
-      source.dtype == kFloat32 ? load_global<float>(address) : low_half(source.dtype, load_global<uint16_t>(address));
+  const float stored = stored_logit(source, id);
   return mask >> id % kBlock & 1 ? live_logit(stored) : -kInfinity;
 }
 
@@ -67,6 +71,12 @@ struct Chunk {
       return j & 2 ? (j & 1 ? four[3] : four[2]) : (j & 1 ? four[1] : four[0]);
     };
     return j & 4 ? of_four(logits + 4) : of_four(logits);
+  }
+
+  ROWSEED_DEVICE void set(uint32_t j, float logit) {
+    ROWSEED_UNROLL
+    for (uint32_t each = 0; each < kChunk; ++each)
+      logits[each] = each == j ? logit : logits[each];
   }
 
   // A bit for each token that passes a test.
@@ -105,7 +115,9 @@ template <class Stored> ROWSEED_DEVICE void load_each(const Source &source, uint
 }
 
 // A chunk of one of the slice's blocks. The dead tokens, and those after the threshold's cut, come out as -inf.
-ROWSEED_DEVICE Chunk read_chunk(const Source &source, uint32_t id, const Threshold &threshold) {
+// `alter(chunk)` gets the stored values first.
+template <class Alter>
+ROWSEED_DEVICE Chunk read_chunk(const Source &source, uint32_t id, const Threshold &threshold, Alter alter) {
   const uint32_t allowed = mask_word(source, lesser(id, source.vocab - 1)) >> id % kBlock & 0xFF;
   uint32_t words[kChunk];
   Chunk chunk;
@@ -117,6 +129,7 @@ ROWSEED_DEVICE Chunk read_chunk(const Source &source, uint32_t id, const Thresho
     id < source.wide_end ? load_wide(source.logits + id * 2, words) : load_each<uint16_t>(source, id, words);
     source.dtype == kBfloat16 ? unpack_chunk<kBfloat16>(words, chunk) : unpack_chunk<kFloat16>(words, chunk);
   }
+  alter(chunk);
   if (allowed != 0xFF || threshold.splits_chunk(id)) {
     ROWSEED_UNROLL
     for (uint32_t j = 0; j < kChunk; ++j)

@@ -30,6 +30,8 @@ ROWSEED_DEVICE Loads open_row(const Call &call, Place place) {
   for (int which = 0; which < setting::kCount; ++which)
     if (thread_index() == which * kWarp)
       batch.read_setting(which, place.request, place.position, cta.settings);
+  if constexpr (kWholeStep)
+    open_slot(static_cast<const StepCall &>(call), place.request, place.position);
   if (is_last_thread()) {
     const char *allowed = batch.allowed.data ? batch.allowed.address(place.request, place.position) : nullptr;
     cta.source = {logits,
@@ -40,15 +42,17 @@ ROWSEED_DEVICE Loads open_row(const Call &call, Place place) {
                   vocab,
                   wide ? vocab / kChunk * kChunk : 0};
     const uint64_t place_in_grid = uint64_t(grid_column()) * cluster_width() + width_rank();
+    const uint32_t offset = kWholeStep ? static_cast<const StepCall &>(call).layout.summaries : sizeof(Shared);
     float *maxima =
         reinterpret_cast<float *>(call.workspace ? call.workspace + place_in_grid * call.blocks_per_cta * kSummaryBytes
-                                                 : shared_memory() + sizeof(Shared));
+                                                 : shared_memory() + offset);
     cta.slice = {own_blocks((vocab + kSpan - 1) / kSpan),
                  wide_blocks,
                  team_size(),
                  team_rank() * kSpanBlocks,
                  maxima,
-                 reinterpret_cast<uint8_t *>(maxima + call.blocks_per_cta)};
+                 reinterpret_cast<uint8_t *>(maxima + call.blocks_per_cta),
+                 call.team_bits};
   }
   // Memory has a second round to work on, until the read loop starts.
   loads.prefetch_round();

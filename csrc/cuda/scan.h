@@ -117,6 +117,16 @@ template <bool kMasked> ROWSEED_DEVICE float read_wide(Dtype dtype, Loads &loads
                              : read_wide<kFloat32, kMasked>(loads, counting);
 }
 
+// Of the chunks that four neighbouring lanes have read.
+ROWSEED_DEVICE float block_maximum(const Chunk &chunk) {
+  float maximum = -kInfinity;
+  ROWSEED_UNROLL
+  for (const float logit : chunk.logits)
+    maximum = fmaxf(maximum, logit);
+  maximum = fmaxf(maximum, exchange(maximum, 1));
+  return live_logit(fmaxf(maximum, exchange(maximum, 2)));
+}
+
 // The slice's other blocks, in any layout.
 ROWSEED_DEVICE float read_rest(bool counting) {
   const Slice &slice = shared().slice;
@@ -125,26 +135,22 @@ ROWSEED_DEVICE float read_rest(bool counting) {
   for (uint32_t base = slice.wide_blocks; base < slice.blocks; base += kThreads / kChunksPerBlock) {
     note(kGeneralRead);
     const uint32_t block = base + thread_index() / kChunksPerBlock, part = thread_index() % kChunksPerBlock;
-    float maximum = -kInfinity;
+    Chunk chunk = {};
     if (block < slice.blocks) {
-      const Chunk chunk =
-          read_chunk(shared().source, slice.first_id(block) + part * kChunk, Threshold(kEveryLiveToken));
-      ROWSEED_UNROLL
-      for (const float logit : chunk.logits)
-        maximum = fmaxf(maximum, logit);
+      const uint32_t id = slice.first_id(block) + part * kChunk;
+      chunk = read_chunk(shared().source, id, Threshold(kEveryLiveToken), [](Chunk &) {});
       if (counting)
         count_values(chunk);
     }
-    maximum = fmaxf(maximum, exchange(maximum, 1));
-    maximum = fmaxf(maximum, exchange(maximum, 2));
+    const float maximum = block_maximum(chunk);
     if (part == 0 && block < slice.blocks)
-      largest = fmaxf(largest, slice.maxima[block] = live_logit(maximum));
+      largest = fmaxf(largest, slice.maxima[block] = maximum);
   }
   return largest;
 }
 
 // Gives every CTA of the team the maxima of all parts. A part is the blocks that some neighbouring threads record.
-ROWSEED_DEVICE void share_parts(float largest) {
+ROWSEED_DEVICE void send_parts(float largest) {
   static_assert(kThreads / kParts == 4);
   largest = fmaxf(largest, exchange(largest, 1));
   largest = fmaxf(largest, exchange(largest, 2));
@@ -160,7 +166,6 @@ ROWSEED_DEVICE void share_parts(float largest) {
     if (size < team_size())
       largest = fmaxf(largest, other), part /= 2;
   }
-  await_start();
   if (const uint32_t rank = thread_index() & (4 * team_size() - 1); rank < team_size())
     peer(shared().part_maxima[part], rank) = largest;
   cluster_barrier();
@@ -172,11 +177,19 @@ ROWSEED_DEVICE Four<float> four_parts(uint32_t which = lane_index()) {
   return four_at(shared().part_maxima + 4 * which);
 }
 
-// Returns the row's largest live logit, or -inf if it has none. With `counting`, it also counts the row's values.
+// Returns the largest maximum that this thread has recorded. With `counting`, it also counts the row's values.
 ROWSEED_DEVICE float scan(const Batch &batch, Loads &loads, bool counting) {
-  const float largest = batch.allowed.data ? read_wide<true>(batch.logits.dtype, loads, counting)
-                                           : read_wide<false>(batch.logits.dtype, loads, counting);
-  share_parts(fmaxf(largest, read_rest(counting)));
+  const float wide = batch.allowed.data ? read_wide<true>(batch.logits.dtype, loads, counting)
+                                        : read_wide<false>(batch.logits.dtype, loads, counting);
+  const float largest = fmaxf(wide, read_rest(counting));
+  if (team_size() > 1)
+    await_start();
+  return largest;
+}
+
+// Returns the row's largest live logit, or -inf if it has none. The team has to meet between two calls.
+ROWSEED_DEVICE float share_parts(float largest) {
+  send_parts(largest);
   const Four<float> four = four_parts();
   return logit_at(
       warp_max(level_of(fmaxf(fmaxf(four.values[0], four.values[1]), fmaxf(four.values[2], four.values[3])))));
@@ -194,6 +207,8 @@ ROWSEED_DEVICE uint32_t first_token() {
       first_id = lesser(first_id, slice.first_id(block + lowest_bit(bits)));
   }
   first_id = id_of(reduce<Max>(~first_id));
+  if (is_altered())
+    return id_of(first_in_view(first_id, first_id + kBlock - 1));
   return first_id + lowest_bit(ballot(read_logit(first_id + lane_index()) == max_logit));
 }
 

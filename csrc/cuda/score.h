@@ -92,7 +92,7 @@ struct Estimate {
 ROWSEED_STEP Estimate estimate_weights(Key cut, Key outer_cut, bool whole) {
   const Softmax softmax = row_softmax();
   const Threshold threshold(cut);
-  const float outer_least = Threshold(outer_cut).past_id;
+  const float outer_least = Threshold(in_view(outer_cut)).past_id;
   Estimate sums = {};
   visit_or_sweep(
       whole ? outer_cut : cut,

@@ -60,17 +60,26 @@ struct Tally {
     pending = 0;
   }
 
+  ROWSEED_DEVICE void add_weight(uint32_t to_bin, uint64_t weight) {
+    if (to_bin != bin)
+      flush();
+    bin = to_bin;
+    pending += weight;
+  }
+
   ROWSEED_DEVICE void add(const Prefix &prefix, uint32_t to_bin, float logit) {
     least = fminf(least, logit), most = fmaxf(most, logit);
     shared_add(histogram.counts[to_bin], 1);
-    if (prefix.by_weight) {
-      if (to_bin != bin)
-        flush();
-      bin = to_bin;
-      pending += row_softmax().weight(logit);
-    }
+    if (prefix.by_weight)
+      add_weight(to_bin, row_softmax().weight(logit));
   }
 };
+
+ROWSEED_DEVICE void clear_histogram() {
+  Histogram &histogram = shared().histogram;
+  histogram.counts[thread_index()] = histogram.low_words[thread_index()] = histogram.high_words[thread_index()] = 0;
+  cta_barrier();
+}
 
 // The sum of `own` and its counterpart in each CTA of the team. With no branch between them, the loads overlap.
 ROWSEED_DEVICE uint64_t across_team(const uint32_t &own) {
@@ -110,16 +119,14 @@ struct Narrowed {
 // only the blocks' maxima take part, and no logit is read.
 template <bool kMaxima> ROWSEED_STEP Narrowed narrow(Prefix prefix, Key floor, uint32_t limit) {
   Shared &cta = shared();
-  Range range = {floor, key_of(row_softmax().max_logit, 0)};
+  Range range = {in_view(floor), key_of(row_softmax().max_logit, 0)};
   // Each pass after the first takes at least 8 bits off the range, and no two tokens share a key.
   constexpr uint32_t kMaxPasses = 1 + 64 / 8;
   ROWSEED_ROLLED
   for (uint32_t pass = 0; pass < kMaxPasses; ++pass) {
-    Histogram &histogram = cta.histogram;
-    histogram.counts[thread_index()] = histogram.low_words[thread_index()] = histogram.high_words[thread_index()] = 0;
-    cta_barrier();
+    clear_histogram();
     const Bins bins(range, pass == 0);
-    Tally tally = {histogram};
+    Tally tally = {cta.histogram};
     const auto add = [&](Key key, float logit) { tally.add(prefix, bins.of(key, logit), logit); };
     if constexpr (kMaxima) {
       ROWSEED_ROLLED
@@ -178,10 +185,10 @@ ROWSEED_DEVICE Key cut_from_parts(uint32_t count) {
   ROWSEED_UNROLL
   for (uint32_t base = 0; base < kParts / 4; base += 4) {
     const Four<float> four = four_parts(base + thread_index() % 4);
-    // A difference of floats has the exact one's sign. That of two -inf is a NaN with the sign clear.
+    // A difference of floats has the exact one's sign. One of the two is finite, so it is never a NaN.
     ROWSEED_UNROLL
     for (const float other : four.values)
-      better += bit_cast<uint32_t>(own - other) >> 31;
+      better += bit_cast<uint32_t>(fmaxf(own, -kLargest) - other) >> 31;
   }
   better += exchange(better, 1);
   better += exchange(better, 2);

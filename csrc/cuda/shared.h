@@ -52,13 +52,23 @@ enum Route : uint32_t {
   kInsideMargin,
   kOutOfTries,
   kLaterPage,
-  kLaterWave
+  kLaterWave,
+  kWindow,
+  kEditsAsBits,
+  kEditsAsEntries,
+  kEditsAsPages,
+  kLaterEdits,
+  kCutStage,
+  kNarrowingStage,
+  kNarrowedFromValues,
+  kCapped,
+  kRestored
 };
 
 struct alignas(16) Routes {
-  bool taken[32];
+  bool taken[48];
 };
-static_assert(kLaterWave < sizeof(Routes));
+static_assert(kRestored < sizeof(Routes));
 
 // Where a row's logits are.
 struct Source {
@@ -84,9 +94,15 @@ struct alignas(16) Slice {
   uint32_t team, first; // `first` is the row's number for block 0
   float *maxima;
   uint8_t *noise_bounds;
+  uint32_t team_bits; // the logarithm of `team`
 
   ROWSEED_DEVICE uint32_t first_id(uint32_t block) const {
     return (block / kSpanBlocks * kSpanBlocks * team + first + block % kSpanBlocks) * kBlock;
+  }
+  ROWSEED_DEVICE bool owns(uint32_t id) const { return (id / kSpan & (team - 1)) * kSpanBlocks == first; }
+  // Of a token that it owns.
+  ROWSEED_DEVICE uint32_t block_of(uint32_t id) const {
+    return (id / kSpan >> team_bits) * kSpanBlocks + id / kBlock % kSpanBlocks;
   }
   // The block has a token with at least this key.
   ROWSEED_DEVICE Key sure_key(uint32_t block) const { return key_of(maxima[block], first_id(block) + kBlock - 1); }
@@ -139,7 +155,7 @@ struct alignas(16) Shared {
     uint32_t value_counts[2 * kMagnitudes]; // by sign and magnitude; of use until the first block is queued
   };
 };
-static_assert(sizeof(Shared) + kMaxSharedSummaryBytes <= 99 << 10);
+static_assert(sizeof(Shared) + kMaxSharedSummaryBytes <= kCommonSharedBytes);
 
 ROWSEED_DEVICE Shared &shared() { return *reinterpret_cast<Shared *>(shared_memory()); }
 ROWSEED_DEVICE uint32_t lane_index() { return thread_index() % kWarp; }
@@ -149,6 +165,12 @@ ROWSEED_DEVICE bool is_last_thread() { return thread_index() == kThreads - 1; }
 
 // The softmax that the token is drawn from.
 ROWSEED_DEVICE Softmax &row_softmax() { return shared().softmaxes[warp_index()]; }
+
+ROWSEED_DEVICE void set_row_softmax(Softmax softmax) {
+  if (lane_index() == 0)
+    row_softmax() = softmax;
+  warp_barrier();
+}
 
 ROWSEED_DEVICE void note(Route route, bool taken = true) {
   if (is_last_thread() && taken)

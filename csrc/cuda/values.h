@@ -56,11 +56,45 @@ ROWSEED_DEVICE void count_values(const Chunk &chunk) {
   count_values(pairs);
 }
 
-// Whether the counts give the exact weights. Gaps are monotone, so a range's ends speak for all between them.
+// Whether all values in the two bins around zero have one gap. Gaps are monotone, so a range's ends speak for all
+// between them.
+ROWSEED_DEVICE bool tiny_values_tie(Softmax softmax) {
+  const float tiny = from_bfloat16(kLeastMagnitude);
+  return softmax.gap(fminf(tiny, softmax.max_logit)) == softmax.gap(fminf(-tiny, softmax.max_logit));
+}
+
+// Whether the counts give the exact weights.
 ROWSEED_DEVICE bool value_counts_hold(Softmax softmax) {
-  const float tiny = from_bfloat16(kLeastMagnitude), huge = from_bfloat16(kMostMagnitude);
-  const auto gap = [&](float logit) { return softmax.gap(fminf(logit, softmax.max_logit)); };
-  return softmax.max_logit < huge && gap(-huge) == kMaxGap && gap(tiny) == gap(-tiny);
+  const float huge = from_bfloat16(kMostMagnitude);
+  return softmax.max_logit < huge && softmax.gap(fminf(-huge, softmax.max_logit)) == kMaxGap &&
+         tiny_values_tie(softmax);
+}
+
+// Calls `use(logit, times)` on this thread's share of the values that occur, but for the largest magnitudes. A row's
+// values crowd into a few runs of bins, so the threads take the bins in turn.
+template <class Use> ROWSEED_DEVICE void for_each_value(Use use) {
+  const float max_logit = row_softmax().max_logit;
+  ROWSEED_ROLLED
+  for (uint32_t bin = thread_index(); bin < 2 * kMagnitudes; bin += kThreads) {
+    const bool negative = bin >= kMagnitudes;
+    const uint32_t times = shared().value_counts[bin], magnitude = kLeastMagnitude + bin - negative * kMagnitudes;
+    if (times && magnitude != kMostMagnitude)
+      use(fminf(from_bfloat16(magnitude | uint32_t(negative) << 15), max_logit), times);
+  }
+}
+
+// Whether the bins of the largest magnitudes have only what the scan reads past the vocabulary.
+ROWSEED_DEVICE bool counts_every_token() {
+  const Shared &cta = shared();
+  const uint32_t left_out = cta.value_counts[kMagnitudes - 1] + cta.value_counts[2 * kMagnitudes - 1];
+  const bool has_all = left_out == cta.slice.blocks * kBlock - cta.source.vocab;
+  return cta_count(has_all); // the barrier keeps the counts until all have read them
+}
+
+ROWSEED_STEP float least_value() {
+  float least = kInfinity;
+  for_each_value([&](float logit, uint32_t) { least = fminf(least, logit); });
+  return logit_at(~reduce_in_cta<Max>(~level_of(least)));
 }
 
 // This thread's run of bins. Those of earlier threads come earlier in the order.

@@ -2,9 +2,11 @@
 // block can matter, and a function of the tokens in those that can. Tokens come in no fixed order.
 #pragma once
 
-#include "read.h"
+#include "edits.h"
 
 namespace rowseed::cuda {
+
+constexpr uint32_t kWarpBlocks = kWarp / kChunksPerBlock;
 
 // A bit for each of a span's blocks whose maximum passes a test.
 template <class Test> ROWSEED_DEVICE uint32_t blocks_where(const Four<float> &maxima, Test test) {
@@ -23,10 +25,12 @@ template <class Test> ROWSEED_DEVICE uint32_t blocks_where(const Four<float> &ma
 //
 // The chosen blocks are queued, so that a few scattered ones keep few warps busy, and cost one trip to memory. The CTA
 // has to meet at a barrier between two visits, as it does in any reduction.
-template <class Choose, class Use>
+//
+// With kWholeWarps, a warp's lanes call `use` together, and those that have no chunk get the block kNowhere.
+template <bool kWholeWarps = false, class Choose, class Use>
 ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks = kTile) {
   Shared &cta = shared();
-  const Threshold threshold(cut);
+  const Threshold threshold(in_view(cut));
   ROWSEED_ROLLED
   for (uint32_t tile = 0;; tile += kTile) {
     const Slice slice = cta.slice;
@@ -43,11 +47,22 @@ ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks 
     cta_barrier();
     const bool fits = cta.queued <= most_blocks;
     const uint32_t queued = fits ? cta.queued : 0;
-    ROWSEED_ROLLED
-    for (uint32_t place = thread_index() / kChunksPerBlock; place < queued; place += kThreads / kChunksPerBlock) {
-      const uint32_t block = tile + cta.queue[place];
-      use(read_chunk(cta.source, slice.first_id(block) + thread_index() % kChunksPerBlock * kChunk, threshold), block);
-    }
+    // Edits that are held as pages take a turn for each page that has a queued block.
+    Blocks page = {0, 0};
+    do {
+      page = {page.end, is_paged() ? hold_queued(tile, queued, page.end) : kNowhere};
+      const uint32_t places = kWholeWarps ? (queued + kWarpBlocks - 1) / kWarpBlocks * kWarpBlocks : queued;
+      ROWSEED_ROLLED
+      for (uint32_t place = thread_index() / kChunksPerBlock; place < places; place += kThreads / kChunksPerBlock) {
+        const uint32_t block = place < queued ? tile + cta.queue[place] : kNowhere;
+        const bool is_read = !kWholeStep || page.has(block);
+        Chunk chunk = {};
+        if (is_read)
+          chunk = view_chunk(slice, block, thread_index() % kChunksPerBlock, threshold);
+        if (is_read || kWholeWarps)
+          use(chunk, is_read ? block : kNowhere);
+      }
+    } while (page.end < end);
     cta_barrier();
     if (is_last_thread())
       cta.queued = 0;
@@ -96,11 +111,12 @@ template <Dtype kDtype, class Use> ROWSEED_DEVICE void sweep_as(Use use) {
   }
 }
 
-// Calls `use(chunk)` on at least the tokens of `visit`, for a `use` to which NaN is dead. With no cut, no mask and no
+// Calls `use(chunk)` on at least the tokens of `visit`, for a `use` to which NaN is dead. With no cut, mask, edit or
 // +inf it sweeps through the slice and hands on the stored values, in a third of the instructions.
 template <class Choose, class Use> ROWSEED_DEVICE void visit_or_sweep(Key cut, Choose choose, Use use) {
   const Source &source = shared().source;
-  const bool plain = cut == kEveryLiveToken && !source.allowed && row_softmax().max_logit < kLargest;
+  const bool plain =
+      in_view(cut) == kEveryLiveToken && !is_altered() && !source.allowed && row_softmax().max_logit < kLargest;
   const uint32_t done = plain ? shared().slice.wide_blocks : 0;
   if (done) {
     note(kSweep);
@@ -118,6 +134,26 @@ template <class Choose, class Use> ROWSEED_DEVICE void visit_or_sweep(Key cut, C
           return block < done ? 0 : choose(maxima, reached);
         },
         [&](const Chunk &chunk, uint32_t) { use(chunk); });
+}
+
+// The first of the order among the tokens in view from `first` to `last`, which are in one block. Only the CTA that
+// owns it knows its edits.
+ROWSEED_STEP Key first_in_view(uint32_t first, uint32_t last) {
+  const Slice &slice = shared().slice;
+  Key key = 0;
+  if (slice.owns(first)) {
+    if (is_paged())
+      hold_block(slice.block_of(first));
+    const uint32_t id = lesser(first + lane_index(), last);
+    const Chunk chunk = view_chunk(slice, slice.block_of(id), id % kBlock / kChunk, Threshold(kEveryLiveToken));
+    key = key_of(chunk.at(id % kChunk), id);
+  }
+  return team_size() == 1 ? Max::in_warp(key) : reduce<Max>(key);
+}
+
+// Every thread of the team calls it, for one live token.
+ROWSEED_DEVICE float logit_in_view(uint32_t id) {
+  return is_altered() ? logit_of(first_in_view(id, id)) : read_logit(id);
 }
 
 } // namespace rowseed::cuda

@@ -1,16 +1,14 @@
 """The CUDA kernel's PTX in the simulator, for each cluster size and under each schedule."""
 
-import dataclasses
 import functools
-import re
 from typing import NamedTuple
 
 import pytest
 import simulator
 import torch
-from native import CSRC
 from support import checks as against
 from support.cases import DTYPES, Cases
+from support.cuda_routes import CLUSTERS, ROUTES, STEP_ROUTES, barriers, compare, simulated
 from support.rows import normal, peaked
 from support.targets import REFERENCE, Target, assert_same
 
@@ -19,30 +17,7 @@ from rowseed._backends.reference import stream
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's backend is not simulated")
 CPU = torch.device("cpu")
-CLUSTERS = 1, 2, 4, 8
-ROUTES = re.findall(r"k(\w+)", re.search(r"enum Route.*?{(.*?)}", (CSRC / "cuda/shared.h").read_text(), re.DOTALL)[1])
 for_each_cluster = pytest.mark.parametrize("cluster", CLUSTERS)
-
-
-class Watched:
-    """A backend that notes which routes its rows take."""
-
-    def __init__(self, real):
-        self.real, self.offers, self.routes = real, real.offers, set()
-
-    def run(self, batch, outputs):
-        taken = torch.zeros(len(batch.logits), 32, dtype=torch.uint8)
-        self.real.run(batch, outputs, taken)
-        self.routes.update(name for flag, name in zip(taken.any(0).tolist(), ROUTES, strict=False) if flag)
-
-
-def simulated(cluster=None):
-    target = Target.or_skip("cuda")
-    return target.variant(cluster, Watched(dataclasses.replace(target.backend, cluster=cluster)))
-
-
-def compare(target, operation, *arguments, **settings):
-    assert_same(*(getattr(backend, operation)(*arguments, **settings) for backend in (target, REFERENCE)))
 
 
 def right_drafts(logits, seed, **settings):
@@ -123,7 +98,7 @@ def examples():
 
 
 def test_the_examples_name_every_route():
-    assert {route for example in examples() for route in example.routes.split()} == {*ROUTES, "alone"}
+    assert {route for example in examples() for route in example.routes.split()} == {*ROUTES, "alone"} - {*STEP_ROUTES}
 
 
 @for_each_cluster
@@ -156,14 +131,7 @@ def test_the_short_route_hands_over_what_it_cannot_finish(cluster, dtype):
     assert {"FromParts", "HandedOver"} <= target.backend.routes
 
 
-def barriers():
-    """The place of each barrier in the kernel's source."""
-    sources = sorted(path for path in (CSRC / "cuda").iterdir() if path.name != "device.h")
-    lines = [(path.name, *line) for path in sources for line in enumerate(path.read_text().splitlines(), 1)]
-    return [f"{name}:{number}" for name, number, text in lines if "_barrier();" in text]
-
-
-@pytest.mark.parametrize("barrier", barriers())
+@pytest.mark.parametrize("barrier", barriers(in_steps=False))
 def test_a_removed_barrier_is_caught(barrier):
     with simulator.options(removed_barrier=barrier), pytest.raises(RuntimeError, match="simulated KernelFault"):
         for target in map(simulated, (2, 1)):
@@ -185,7 +153,12 @@ def test_a_draft_can_fail_at_each_position(cluster):
 def test_summaries_too_large_for_shared_memory(cluster, positions, vocab):
     target, logits = simulated(cluster), (3 * normal(2, positions, vocab)).bfloat16()
     team = cluster // positions
-    assert 0 < team * target.backend.real.extension.workspace_bytes(vocab, team) <= vocab * logits.itemsize / 8
+    backend = target.backend.real
+    assert (
+        0
+        < team * backend.extension.workspace_bytes(vocab, team, 0, backend.gpu.shared_bytes)
+        <= vocab * logits.itemsize / 8
+    )
     arguments = logits, logits[:, :-1].argmax(-1), 3, 0
     settings = {"temperature": [0.01, 1], "top_k": [0, 50]}
     on_cpu = Target("cpu", CPU, simulated=False)  # the reference takes seconds at this size

@@ -90,6 +90,14 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *st
   return find(stub, function);
 }
 
+// One CTA fits each processor, and a cluster may take any of them.
+cudaError_t cudaOccupancyMaxActiveClusters(int *count, const void *, const cudaLaunchConfig_t *given) {
+  const auto &cluster = given->attrs->val.clusterDim;
+  const cudaError_t status = cudaDeviceGetAttribute(count, cudaDevAttrMultiProcessorCount, 0);
+  *count /= cluster.x * cluster.y * cluster.z;
+  return status;
+}
+
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr which, int device) {
   return cudaError_t(cuDeviceGetAttribute(value, CUdevice_attribute(which), device));
 }

@@ -1,6 +1,7 @@
 """The `cuda` backend: one launch from logits to tokens. Triton has the operations that this kernel lacks."""
 
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rowseed._backends.protocol import BackendBroken, BackendUnavailable
 from rowseed._core.batch import Batch, Outputs
+from rowseed._core.requests import Requests
 
 from .launch_shape import Gpu, choose_shape
 
@@ -21,20 +23,26 @@ class CudaBackend:
     cluster: int | None = None  # the CTAs that a request gets, in place of the heuristic's choice
 
     def run(self, batch: Batch, outputs: Outputs, routes: Tensor | None = None) -> None:
-        """`routes` is uint8 [B, 32], and gets a flag for each `Route` of csrc/cuda/shared.h that a request took."""
-        if torch._C._cuda_getDevice() != self.index:
-            with torch.cuda.device(self.index):
-                return self.run(batch, outputs, routes)
-        logits = batch.logits
-        requests, positions, vocab = logits.shape
-        team, width = choose_shape(self.gpu, requests, positions, vocab * logits.itemsize, self.cluster)
-        workspace_bytes = requests * team * width * self.extension.workspace_bytes(vocab, team)
-        workspace = logits.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
-        self.extension.run(stream, team, width, workspace, batch, outputs, routes)
+        """`routes` is uint8 [B, 48], and gets a flag for each `Route` of csrc/cuda/shared.h that a request took."""
+        self._launch(self.extension.run, 0, batch, outputs, routes)
+
+    def step(self, batch: Batch, requests: Requests, outputs: Outputs, routes: Tensor | None = None) -> None:
+        self._launch(self.extension.step, requests.served, batch, outputs, routes, requests)
 
     def offers(self, operation: str) -> bool:
-        return operation in ("tokens", "counts")
+        return operation in ("tokens", "counts", "step")
+
+    def _launch(self, function: Callable[..., None], served: int, batch: Batch, *arguments: object) -> None:
+        if torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self._launch(function, served, batch, *arguments)
+        logits, shared_bytes = batch.logits, self.gpu.shared_bytes
+        requests, positions, vocab = logits.shape
+        team, width = choose_shape(self.gpu, requests, positions, vocab * logits.itemsize, self.cluster)
+        workspace_bytes = requests * team * width * self.extension.workspace_bytes(vocab, team, served, shared_bytes)
+        workspace = logits.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        function(stream, team, width, shared_bytes, workspace, batch, *arguments)
 
 
 def load(device: torch.device) -> CudaBackend:
@@ -53,7 +61,8 @@ def load(device: torch.device) -> CudaBackend:
         raise BackendUnavailable(f"it needs sm_80 or later, and this GPU is sm_{properties.major}{properties.minor}")
     try:
         with torch.cuda.device(device):
-            index, max_cluster = torch.cuda.current_device(), extension.prepare()
+            index = torch.cuda.current_device()
+            gpu = Gpu(properties.multi_processor_count, extension.prepare(), extension.shared_bytes_limit())
     except RuntimeError as error:
         raise BackendBroken(f"its kernel did not load: {error}") from None
-    return CudaBackend(extension, index, Gpu(properties.multi_processor_count, max_cluster))
+    return CudaBackend(extension, index, gpu)

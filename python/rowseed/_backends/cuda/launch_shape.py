@@ -10,6 +10,7 @@ _BYTES_PER_ROUND = 32 << 10
 class Gpu(NamedTuple):
     processors: int
     max_cluster: int  # 1 before sm_90
+    shared_bytes: int  # the most that a CTA may take
 
 
 class Shape(NamedTuple):
