@@ -103,7 +103,7 @@ def address_of(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _column(value: Any) -> Column:
+def column_of(value: Any) -> Column:
     if type(value) is int:
         return Column(value, 0)
     if type(value) is float:
@@ -112,29 +112,33 @@ def _column(value: Any) -> Column:
     return Column(value.data_ptr(), (strides[-1] * dtype.itemsize << 4 if strides else 0) | _KIND_OF[dtype])
 
 
-_NO_COLUMN = _column(0)
+NO_COLUMN = column_of(0)
+_NO_TABLE = Table(NO_COLUMN, 0, 0, 0)
 
 
 def table_of(tensor: torch.Tensor | None) -> Table:
     if tensor is None or tensor.numel() == 0:
-        return Table(_NO_COLUMN, 0, 0, 0)
+        return _NO_TABLE
     strides = tensor.stride(0) * tensor.itemsize, tensor.stride(-2) * tensor.itemsize
-    return Table(_column(tensor), *strides, tensor.shape[-1])
+    return Table(column_of(tensor), *strides, tensor.shape[-1])
 
 
 def columns_of(owner: Batch | Penalties, make: Callable[[Any], Any] = tuple) -> Columns:
-    index = _NO_COLUMN if owner.index is None else _column(owner.index)
-    return Columns(owner.slots, index, make(map(_column, owner.settings.values())))
+    index = NO_COLUMN if owner.index is None else column_of(owner.index)
+    return Columns(owner.slots, index, make(map(column_of, owner.settings.values())))
 
 
-def call_of(batch: Batch, start: int, workspace: tuple[int, int, int]) -> Call:
-    """With `start = batch.first_id % 32`, a shard's blocks of places are the stream's blocks of ids."""
+def call_of(batch: Batch, start: int, workspace: tuple[int, int, int], columns: Columns | None = None) -> Call:
+    """With `start = batch.first_id % 32`, a shard's blocks of places are the stream's blocks of ids.
+
+    `columns` takes the place of the batch's own settings.
+    """
     logits = batch.logits
     _, positions, vocab = logits.shape
     places = positions, start, start + vocab, batch.first_id - start
     allowed = (0, 0, 0, 0) if batch.allowed is None else (batch.allowed.data_ptr(), *batch.allowed.stride())
     integers = logits.data_ptr(), _KIND_OF[logits.dtype], *places, *logits.stride(), *allowed, *workspace
-    return Call._make((*integers, columns_of(batch, Settings._make)))
+    return Call._make((*integers, columns or columns_of(batch, Settings._make)))
 
 
 def addresses_of(outputs: Outputs) -> Addresses:

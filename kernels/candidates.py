@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from .order import INFINITY, KEEP_NONE, NO_KEY, id_of, key_of, long
-from .row import Row, load_blocks, load_places, places_of
+from .row import Row, load_blocks, load_places, places_of, shortlist_room
 
 
 class Shortlist(NamedTuple):
@@ -142,7 +142,7 @@ def gather(
     """
     least = tl.full((SIZES.visit,), KEEP_NONE, tl.int64)
     greatest = tl.full((SIZES.visit,), NO_KEY, tl.int64)
-    room = tl.where((listed.shortlisted == 0) & (high == KEEP_NONE), row.workspace.capacity, 0)
+    room = tl.where((listed.shortlisted == 0) & (high == KEEP_NONE), shortlist_room(row), 0)
     count = 0
     start = 0
     tl.debug_barrier()

@@ -18,7 +18,7 @@ from .row import Row, load_stored, open_tile, read_settings
 from .score import measure
 from .select import first_reaching, load_candidates, select
 from .stream import GREEDY_BELOW, LIMIT, REAL_LIMIT, Softmax, scale_of, weight
-from .totals import UNKNOWN, bounds_before, max_of_tiles, total_bounds
+from .totals import Bounds, bounds_before, max_of_tiles
 
 MIN_P_FIRST = tl.constexpr(table.MIN_P_FIRST)
 JOINT = tl.constexpr(table.JOINT)
@@ -82,7 +82,7 @@ def _has_top_k(row: Row, settings: Settings) -> tl.tensor:
 
 
 @triton.jit
-def _needs_whole_total(row: Row, settings: Settings) -> tl.tensor:
+def needs_whole_total(row: Row, settings: Settings) -> tl.tensor:
     by_floor = tl.where(least_weight(settings) > 0, KEEP_NONE, KEEP_ALL)
     by_top_k = tl.where(_has_top_k(row, settings), KEEP_NONE, KEEP_ALL)
     return (settings.top_p < 1) & (total_cut(settings, by_floor, by_top_k) == KEEP_ALL)
@@ -93,19 +93,17 @@ def weigh_tiles(call: Call, tiles: tl.int64, ELEMENT: tl.constexpr, SIZES: tl.co
     """After a `scan` with estimates, it leaves each tile's exact weight, in the rows whose top-p needs them all."""
     row, tile, blocks = open_tile(call, tiles, ELEMENT, SIZES)
     settings, valid = read_settings(call.columns, row.request, row.position)
-    if valid & _needs_whole_total(row, settings):
+    if valid & needs_whole_total(row, settings):
         softmax = Softmax(max_of_tiles(row, SIZES), scale_of(settings.temperature))
         weights = weight(softmax, tl.minimum(load_stored(row, blocks)[0], LARGEST))
         tl.store(row.workspace.tiles + 2 * tile + 1, tl.sum(tl.sum(weights, 1)))
 
 
 @triton.jit
-def open_filters(row: Row, settings: Settings, softmax: Softmax, totals: tl.tensor, SIZES: tl.constexpr) -> Filters:
+def open_filters(row: Row, settings: Settings, softmax: Softmax, bounds: Bounds) -> Filters:
+    """`bounds` are on top-p's Z."""
     cut = floor_cut(settings, softmax)
-    low_total, high_total = long(1 << 40), long(LIMIT)
-    if (totals != UNKNOWN) & _needs_whole_total(row, settings):
-        low_total, high_total = total_bounds(row, softmax, totals, SIZES)
-    total = total_cut(settings, cut, long(KEEP_ALL)), low_total, high_total
+    total = total_cut(settings, cut, long(KEEP_ALL)), bounds.low, bounds.high
     return Filters(cut, _has_top_k(row, settings), settings.top_p < 1, *total, tl.full((), 0, tl.int32), no_shortlist())
 
 

@@ -1,7 +1,8 @@
 """Narrow: the filters that stay out of the fused draw, as "More filters" in docs/stream.md defines them.
 
 Each keeps a band of the order, whose ends follow from integer sums. One program a row finds them after `scan`, and
-leaves them for `write_kept`. Its passes read only the blocks with a live token, which are few after an earlier filter.
+leaves them for `write_kept`, or goes on with its step. Its passes read only the blocks with a live token,
+which are few after an earlier filter.
 """
 
 from typing import NamedTuple
@@ -34,11 +35,10 @@ from .stream import (
     words,
 )
 from .top import list_first
-from .workspace import CUT, DROPPED
+from .workspace import CUT, DROPPED, LISTED
 
 KEEP, TYPICAL, EPSILON, ETA, TOP_H, TOP_N_SIGMA, XTC, DYNAMIC_TEMPERATURE = map(tl.constexpr, batch.NARROWINGS)
 FIRST_TOKENS, SPAN, LEAN = map(tl.constexpr, (narrowing.FIRST_TOKENS, narrowing.SPAN, narrowing.LEAN))
-LISTED = tl.constexpr(128)  # a row's room for top-h's first tokens
 
 
 class Survey(NamedTuple):
@@ -118,7 +118,8 @@ def _typical_distance(
 
 
 @triton.jit
-def _top_h(row: Row, softmax: Softmax, share: tl.tensor, room: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+def _top_h(row: Row, softmax: Softmax, share: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    room = row.workspace.candidates
     count = list_first(row, tl.full((), FIRST_TOKENS, tl.int32), room, SIZES)
     tl.debug_barrier()
     places = tl.arange(0, LISTED)
@@ -156,26 +157,26 @@ def _dynamic_temperature(settings: Settings, live: Survey, reach: tl.tensor, exp
     return low + (tl.minimum(settings.temperature + reach, 16777216.0) - low) * share
 
 
-@kernel
-def narrow(
-    call: Call, stages: tl.tensor, room: tl.tensor, temperatures: tl.tensor, ELEMENT: tl.constexpr, SIZES: tl.constexpr
-) -> None:
-    row = open_row(call, tl.program_id(0), ELEMENT, SIZES)
-    max_logit = max_logit_of(row, SIZES)
-    settings, valid = read_settings(call.columns, row.request, row.position)
-    stages += 3 * row.request
-    kind, value, second = tl.load(stages).to(tl.int32), tl.load(stages + 1), tl.load(stages + 2)
+@triton.jit(noinline=True)
+def band_of(
+    row: Row,
+    settings: Settings,
+    max_logit: tl.tensor,
+    kind: tl.tensor,
+    value: tl.tensor,
+    second: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A narrowing's cut, the cut of what it drops from the front, and a dynamic temperature or 0. A token is live."""
     softmax = Softmax(max_logit, tl.where(kind == DYNAMIC_TEMPERATURE, UNITS_PER_NAT, scale_of(settings.temperature)))
     coin = words(settings.seed, settings.offset, tl.full((), COIN_LANE, tl.uint32), tl.full((), 0, tl.uint32))[0]
     idle = (kind == KEEP) | ((kind == XTC) & (coin.to(tl.uint32).to(tl.int64) >= (value * 4294967296.0).to(tl.int64)))
 
     cut, dropped, temperature, no = long(KEEP_ALL), long(KEEP_NONE), tl.full((), 0, tl.float32), tl.full((), 0, tl.int1)
-    if ~valid | (kind < 0) | (max_logit == -INFINITY):
-        cut = long(KEEP_NONE)
-    elif (kind != DYNAMIC_TEMPERATURE) & is_greedy(settings, softmax):
+    if (kind != DYNAMIC_TEMPERATURE) & is_greedy(settings, softmax):
         cut = first_token(row, max_logit, SIZES)
     elif kind == TOP_H:
-        cut = _top_h(row, softmax, value, room + row.number * LISTED, SIZES)
+        cut = _top_h(row, softmax, value, SIZES)
     elif ~idle:
         listed = list_prefix(row, no_shortlist(), long(KEEP_ALL), SIZES)
         live = _survey(row, softmax, listed, long(KEEP_ALL), no, SIZES)
@@ -193,6 +194,19 @@ def narrow(
         else:
             by_entropy = tl.where(kind == ETA, (_surprisal_of(value) >> 1) + mean, 0)
             cut = _within_gap(softmax, tl.maximum(_surprisal_of(value) - log_total(live.weight), by_entropy))
+    return cut, dropped, temperature
+
+
+@kernel
+def narrow(call: Call, stages: tl.tensor, temperatures: tl.tensor, ELEMENT: tl.constexpr, SIZES: tl.constexpr) -> None:
+    row = open_row(call, tl.program_id(0), ELEMENT, SIZES)
+    max_logit = max_logit_of(row, SIZES)
+    settings, valid = read_settings(call.columns, row.request, row.position)
+    stages += 3 * row.request
+    kind, value, second = tl.load(stages).to(tl.int32), tl.load(stages + 1), tl.load(stages + 2)
+    cut, dropped, temperature = long(KEEP_NONE), long(KEEP_NONE), tl.full((), 0, tl.float32)
+    if valid & (kind >= 0) & (max_logit > -INFINITY):
+        cut, dropped, temperature = band_of(row, settings, max_logit, kind, value, second, SIZES)
     tl.store(row.workspace.record + CUT, cut)
     tl.store(row.workspace.record + DROPPED, dropped)
     tl.store(temperatures + row.number, temperature)

@@ -71,6 +71,15 @@ def _add_bias(cells: Cells, ids: Table, values: Table, entry: tl.tensor, STEP: t
 
 
 @triton.jit
+def penalised(
+    logits: tl.tensor, counts: tl.tensor, repetition: tl.tensor, frequency: tl.tensor, presence: tl.tensor
+) -> tl.tensor:
+    """The logits of tokens that the history has, `counts` times in its output."""
+    logits = tl.where(logits > 0, tl.div_rn(logits, repetition), logits * repetition)
+    return tl.where(counts > 0, logits - frequency * counts.to(tl.float32) - presence, logits)
+
+
+@triton.jit
 def _penalise(
     cells: Cells,
     prompt: Table,
@@ -97,9 +106,7 @@ def _penalise(
                 tl.atomic_add(counter, 1, listed & generated, sem="relaxed")
             if step == 3:
                 counts = tl.load(counter, listed, 0, volatile=True)
-                logits = tl.load(cells.saved + turns, listed, 0.0)
-                logits = tl.where(logits > 0, tl.div_rn(logits, repetition), logits * repetition)
-                logits = tl.where(counts > 0, logits - frequency * counts.to(tl.float32) - presence, logits)
+                logits = penalised(tl.load(cells.saved + turns, listed, 0.0), counts, repetition, frequency, presence)
                 tl.store(cells.saved + turns, logits, listed)
             start += STEP
         tl.debug_barrier()

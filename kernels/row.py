@@ -1,9 +1,10 @@
 """One row of a batch: its logits, by blocks of 32 places, and its settings.
 
 Every stage reads logits through this file, so all agree on which tokens are live and on how logits are widened.
+In a whole step, this is also where the edits take effect, and where the tokens that earlier filters dropped are dead.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,8 +25,9 @@ from .arguments import (
     read_real,
     widen,
 )
-from .order import INFINITY, LARGEST, key_of
-from .workspace import Workspace, open_workspace
+from .edits import NOTHING, PART, Sources, build_for, edited
+from .order import INFINITY, KEEP_ALL, KEEP_NONE, LARGEST, key_of
+from .workspace import Workspace, open_workspace, without_cells
 
 # The table of settings, in a form that a kernel can unroll. Triton's cache key covers these values.
 SETTING_COUNT = tl.constexpr(len(SETTINGS))
@@ -33,6 +35,16 @@ OFFSET = tl.constexpr(list(SETTINGS).index("offset"))
 IS_REAL = tl.constexpr(tuple(setting.dtype is torch.float32 for setting in SETTINGS.values()))
 LOWS = tl.constexpr(tuple(setting.low for setting in SETTINGS.values()))
 HIGHS = tl.constexpr(tuple(setting.high for setting in SETTINGS.values()))
+
+
+class Changes(NamedTuple):
+    """What a step has done to its row so far. The live tokens are a band: those within `cut`, but not `dropped`."""
+
+    cells: tl.tensor  # the table of edits
+    holds: tl.tensor  # NOTHING, WHOLE or PART of them
+    cut: tl.tensor
+    dropped: tl.tensor
+    sources: Sources
 
 
 class Row(NamedTuple):
@@ -52,6 +64,7 @@ class Row(NamedTuple):
     allowed_stride: tl.tensor
     first_id: tl.tensor  # the token id of place 0
     workspace: Workspace
+    changes: Any  # a step's `Changes`. Other kernels have an empty tuple, and are compiled without their code.
 
 
 @triton.jit
@@ -92,7 +105,27 @@ def open_row(call: Call, number: tl.tensor, ELEMENT: tl.constexpr, SIZES: tl.con
         call.allowed_word_stride,
         call.first_id.to(tl.int32),
         open_workspace(record, blocks, call.capacity.to(tl.int32), SIZES),
+        (),
     )
+
+
+@triton.jit
+def with_changes(row: Row, workspace: Workspace, changes: Changes) -> Row:
+    return Row(*row[:-2], workspace, changes)  # type: ignore[call-arg]
+
+
+@triton.jit
+def with_edits(row: Row, holds: tl.tensor, cells: tl.tensor) -> Row:
+    """The table keeps that many cells."""
+    old = row.changes
+    changes = Changes(old.cells, old.holds * 0 + holds, old.cut, old.dropped, old.sources)
+    return with_changes(row, without_cells(row.workspace, cells), changes)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def with_band(row: Row, cut: tl.tensor, dropped: tl.tensor) -> Row:
+    old = row.changes
+    return with_changes(row, row.workspace, Changes(old.cells, old.holds, cut, dropped, old.sources))  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -138,18 +171,30 @@ def _load_logits(row: Row, places: tl.tensor) -> tl.tensor:
         stored = tl.load(pointers, inside, tl.full((), 0xFF80, tl.uint16).to(tl.bfloat16, bitcast=True))
     else:
         stored = tl.load(pointers, inside, -INFINITY)
-    return widen(stored)
+    logits = widen(stored)
+    if len(row.changes) > 0:  # noqa: SIM102  # this condition is known to the compiler, and the next is not
+        if row.changes.holds != NOTHING:
+            logits = edited(row.changes.cells, places, inside, logits)
+    return logits
 
 
 @triton.jit
 def load_stored(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[n, 32] float32 logits as they are stored, but -inf where dead; and their places. Blocks may be past the end."""
     places = places_of(blocks)
+    if len(row.changes) > 0:  # noqa: SIM102
+        if row.changes.holds == PART:
+            build_for(row.changes.cells, row.changes.sources, blocks)
     logits = _load_logits(row, places)
     if row.masked:
         bits = tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32)
         logits = tl.where((_allowed_words(row, blocks)[:, None] & bits[None, :]) != 0, logits, -INFINITY)
-    return tl.where(logits > -INFINITY, logits, -INFINITY), places
+    logits = tl.where(logits > -INFINITY, logits, -INFINITY)
+    if len(row.changes) > 0:  # noqa: SIM102
+        if (row.changes.cut > KEEP_ALL) | (row.changes.dropped < KEEP_NONE):
+            keys = key_of(canonical(logits), places)
+            logits = tl.where((keys >= row.changes.cut) & (keys < row.changes.dropped), logits, -INFINITY)
+    return logits, places
 
 
 @triton.jit
@@ -168,7 +213,10 @@ def load_blocks(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def load_places(row: Row, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The logits and keys of any int32 places. Those outside the row are dead."""
+    """The logits and keys of any int32 places. Those outside the row are dead.
+
+    In a step, the places must be in the band, and the table must hold their edits.
+    """
     logits = _load_logits(row, places)
     live = logits > -INFINITY
     if row.masked:
@@ -177,6 +225,24 @@ def load_places(row: Row, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         live = ((words >> (ids & 31).to(tl.uint32)) & 1) != 0
     logits = canonical(tl.where(live, logits, -INFINITY))
     return logits, key_of(logits, places)
+
+
+@triton.jit
+def key_at(row: Row, place: tl.tensor) -> tl.tensor:
+    """Of one live token."""
+    if len(row.changes) > 0:  # noqa: SIM102
+        if row.changes.holds == PART:
+            build_for(row.changes.cells, row.changes.sources, (place >> 5) + tl.arange(0, 1))
+    return load_places(row, place)[1]
+
+
+@triton.jit
+def shortlist_room(row: Row) -> tl.tensor:
+    """There is none while the table of edits holds a few blocks at a time, since a shortlist's tokens lie in many."""
+    room = row.workspace.capacity
+    if len(row.changes) > 0:
+        room = tl.where(row.changes.holds == PART, 0, room)
+    return room
 
 
 @triton.jit

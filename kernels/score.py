@@ -18,7 +18,9 @@ from .row import Row, load_places, load_stored, open_tile
 from .stream import NATS_PER_UNIT, Softmax, log_total, logprob, mean_gap, moment, weight
 from .workspace import AHEAD, ARRIVED, CUT, DRAWN, MAX_LOGIT, MOMENT, SCALE, TOTAL
 
-RAW, FILTERED, SUMMARY_FIELDS = map(tl.constexpr, (batch.RAW, batch.FILTERED, batch.SUMMARY_FIELDS))
+RAW, SCALED, FILTERED, SUMMARY_FIELDS = map(
+    tl.constexpr, (batch.RAW, batch.SCALED, batch.FILTERED, batch.SUMMARY_FIELDS)
+)
 SUMMARY_MAX_LOGIT, SUMMARY_SCALE, SUMMARY_TOTAL, SUMMARY_CUT_LOGIT, SUMMARY_CUT_ID, SUMMARY_MEAN_GAP = map(
     tl.constexpr, (batch.MAX_LOGIT, batch.SCALE, batch.TOTAL, batch.CUT_LOGIT, batch.CUT_ID, batch.MEAN_GAP)
 )
@@ -80,7 +82,9 @@ def _add_up(row: Row, blocks: tl.tensor, tiles: tl.tensor, job: Job) -> tuple[tl
     elif job.mode != FILTERED:
         stored, places = load_stored(row, blocks)
         logits = tl.minimum(stored, LARGEST)
-        tl.atomic_add(record + TOTAL, tl.sum(tl.sum(weight(softmax, logits), 1)), sem="relaxed")
+        # A stored logit is above the maximum only if a step has edited it. repair.py takes its weight out again.
+        weights = weight(softmax, tl.minimum(stored, softmax.max_logit))
+        tl.atomic_add(record + TOTAL, tl.sum(tl.sum(weights, 1)), sem="relaxed")
         drawn = tl.load(record + DRAWN)
         if drawn != NO_KEY:
             ahead = tl.sum(tl.sum(precedes(logits, places, drawn).to(tl.int32), 1))
@@ -100,7 +104,7 @@ def _logprobs(distribution: Distribution, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _score_drawn(row: Row, job: Job, distribution: Distribution, STEP: tl.constexpr) -> None:
-    """`top_tokens` comes holding keys."""
+    """`top_tokens` comes holding keys, in a row that has a token."""
     drawn = _logprobs(distribution, tl.load(row.workspace.record + DRAWN))
     tl.store(pointer(job.out.logprobs, tl.float32) + row.number, drawn)
     rank = tl.load(row.workspace.record + AHEAD, volatile=True) + 1
@@ -109,7 +113,7 @@ def _score_drawn(row: Row, job: Job, distribution: Distribution, STEP: tl.conste
     while start < stop:
         turns = start + tl.arange(0, STEP)
         top_tokens = pointer(job.out.top_tokens, tl.int64) + turns
-        keys = tl.load(top_tokens, turns < stop, NO_KEY)
+        keys = tl.load(top_tokens, turns < tl.where(distribution.cut == KEEP_NONE, 0, stop), NO_KEY)
         tl.debug_barrier()  # several threads may hold one key
         tl.store(top_tokens, tl.where(keys >= distribution.cut, id_of(keys), -1), turns < stop)
         tl.store(pointer(job.out.top_logprobs, tl.float32) + turns, _logprobs(distribution, keys), turns < stop)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .candidates import Listed, Shortlist, gather, lane_maxima, list_prefix, load_listed
 from .order import KEEP_ALL, KEEP_NONE, LARGEST, NO_KEY, key_of, logit_of, long
-from .row import Row
+from .row import Row, shortlist_room
 from .stream import MARGIN, Softmax, rough_weight, weight
 
 # The search for a threshold ends once it knows the distance from the row's maximum to 7 of its 23 bits.
@@ -142,7 +142,7 @@ def select(
         listed = list_prefix(row, shortlist, low, SIZES)
         count, least, greatest = gather(row, listed, low, high, row.workspace.candidates, SIZES.candidates, SIZES)
         if (high == KEEP_NONE) & (listed.shortlisted == 0):
-            fits = count <= row.workspace.capacity
+            fits = count <= shortlist_room(row)
             shortlist = Shortlist(tl.where(fits, low, KEEP_NONE), tl.where(fits, count, 0))
             listed = Listed(tl.where(fits, (count + 31) >> 5, listed.turns), shortlist.count)
         if count > SIZES.candidates:

@@ -6,18 +6,21 @@ from rowseed import _backends
 from rowseed._backends import self_check, spot_checks
 from rowseed._core import values
 from rowseed._core.arguments import LOGIT_DTYPES
-from rowseed._core.batch import MAX_VOCAB
+from rowseed._core.batch import MAX_VOCAB, MODES
+from rowseed._requests.history import History
+from rowseed._requests.params import SamplingParams
 
 from .filtering import filter_logits, kept_mask
 from .logprobs import logprobs, sample_with_logprobs
 from .penalties import apply_penalties
 from .sampling import sample, verify_draft
+from .sampling_batch import SamplingBatch
 
 _USUAL_VOCAB = 128_256
 
 
 def warm_up(device: torch.device | str, *, dtype: torch.dtype = torch.bfloat16, vocab_size: int | None = None) -> str:
-    """Checks the device's backends on a few known rows, and compiles the kernels that a server will need.
+    """Checks the device's backends on a few known rows, and compiles every kernel that a step can launch.
 
     A backend that is wrong or cannot launch is dropped, with a warning that says why, and the next one serves
     `backend="auto"`. Call this before you capture a CUDA graph: it waits for the device.
@@ -65,4 +68,25 @@ def _call_everything(logits: torch.Tensor) -> None:
     for kept_set in kept_mask, filter_logits:
         kept_set(logits, top_p=0.9)
     apply_penalties(logits, ids, ids)
+    _take_every_step(logits, ids)
     logprobs(logits, ids).tolist()
+
+
+def _take_every_step(logits: torch.Tensor, ids: torch.Tensor) -> None:
+    """A fused step launches the same kernels for any request, in a graph or not.
+
+    A step that goes a stage at a time has a kernel for each. They read the logits, or with an edit a float32 copy.
+    """
+    filters = SamplingParams(seed=0, top_p=0.9, xtc_probability=1)
+    order = "top_p", "xtc", "penalties", "dry"
+    late_edits = SamplingParams(
+        seed=0, top_p=0.9, xtc_probability=1, presence_penalty=1, dry_multiplier=1, samplers=order
+    )
+    history = History(ids, ids)
+    for params in filters, late_edits:
+        batch = SamplingBatch([params] * len(logits), logits.device)
+        batch.sample(logits, 0, history=history)
+        for mode in MODES:
+            batch.sample_with_logprobs(logits, 0, history=history, mode=mode, top_n=1)
+        batch.verify_draft(logits[:, None].expand(-1, 2, -1), ids, 0, history=history)
+        batch.processed_logits(logits, 0, history=history)

@@ -46,8 +46,9 @@ def call_everything(backend, logits, seed=0, offset=0, mode="raw", n=2, **settin
         logits.detach().requires_grad_(), ids[:, 0], mode=mode, **settings
     ).entropy.sum().backward()
     rowseed.audit_tokens(logits, ids[:, 0], seed, offset, **settings)
-    batch = rowseed.SamplingBatch([rowseed.SamplingParams(dry_multiplier=1)] * len(logits), "cpu")
-    batch.step(logits, ids, ids, offset, backend=backend)
+    for samplers in None, ["top_k", "dry"]:  # fused, and a stage at a time
+        params = rowseed.SamplingParams(dry_multiplier=1, top_k=5, samplers=samplers)
+        rowseed.SamplingBatch([params] * len(logits), "cpu").step(logits, ids, ids, offset, backend=backend)
     rowseed.filters.typical(logits, 0.9, allowed=settings.get("allowed"), backend=backend)
     if "allowed" in settings:
         settings["allowed"] = settings["allowed"][:, None].expand(-1, n, -1)

@@ -1,15 +1,21 @@
 """The Triton kernels, through the real compiler for each target."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
+from rowseed._backends.protocol import BackendBroken
+from rowseed._backends.triton import load
+
+triton = pytest.importorskip("triton")
 SOURCES = (Path(__file__).parents[3] / "kernels").glob("*.py")
 KERNELS = {name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())}
 WHOLE_ROW_PASSES = "scan", "weigh_tiles", "score", "write_kept", "write_gradient"
@@ -33,8 +39,37 @@ def test_every_kernel_compiles_and_reads_rows_in_wide_loads_with_no_spill(gpu, d
     kernels = report("machine_code", gpu, dtype)
     assert kernels.keys() == KERNELS
     assert [name for name in KERNELS if kernels[name].get("cleared_addresses")] == []
+    assert [name for name in KERNELS if kernels[name].get("fused_pairs")] == []
     for name in WHOLE_ROW_PASSES:
         assert kernels[name]["wide_loads"] >= 2 and kernels[name]["local_bytes"] == 0, name
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("gpu", ["sm_100", "sm_120"])
+def test_ptxas_fuses_no_product_with_a_sum(gpu):
+    """The simulator reads PTX, and cannot see this. The gradient has no division, which is made of fused products."""
+    kernels = report("machine_code", gpu, "float32", "write_gradient", "shard_race")
+    assert kernels["write_gradient"]["fused_products"] == kernels["shard_race"]["fused_pairs"] == 0
+    assert kernels["shard_race"]["fused_products"] > 0
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "hip", "refused"),
+    [
+        ("3.6.0", (10, 0), None, True),
+        ("3.6.0", (12, 0), None, True),
+        ("3.6.0", (9, 0), None, False),
+        ("3.6.0", (11, 0), "7.0", False),
+        ("3.7.0", (12, 0), None, False),
+    ],
+)
+def test_triton_3_6_is_refused_on_the_cards_where_it_fuses_them(version, capability, hip, refused, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.raises(BackendBroken, match=r"needs Triton 3\.7") if refused else contextlib.nullcontext():
+        load(torch.device("cuda", 0))
 
 
 def test_debug_mode_does_not_trip_on_arithmetic_that_is_meant_to_wrap():

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support.cases import Cases
 from support.checks import LoneShard
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +14,7 @@ pytest.importorskip("triton")
 from recorded import VOCAB, call_everything, recording
 
 import rowseed
+from rowseed import History, SamplingBatch, SamplingParams, _backends
 from rowseed._core.batch import MODES
 from rowseed.distributed import logprobs_sharded, sample_sharded
 
@@ -70,12 +72,80 @@ def test_a_token_takes_two_launches_and_an_eighth_of_the_logits_at_most(vocab, s
 class TorchLaunches(TorchDispatchMode):
     def __init__(self, launches):
         super().__init__()
-        self.launches = launches
+        self.launches, self.allocated = launches, []
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if not operator.is_view and "empty" not in operator.name():
+        result = operator(*arguments, **(keywords or {}))
+        if "empty" in operator.name():
+            self.allocated.append(result.nbytes)
+        elif not operator.is_view:
             self.launches.append(operator)
-        return operator(*arguments, **(keywords or {}))
+        return result
+
+
+PLAIN = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+REQUESTS = {
+    "plain": PLAIN,
+    "penalties": {**PLAIN, "logit_bias": {5: 1}, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
+    "repeats": {"temperature": 0.8, "min_p": 0.05, "dry_multiplier": 0.8, "dry_breakers": [1], "xtc_probability": 0.5},
+}
+
+
+def as_captured(batch, monkeypatch):
+    monkeypatch.setattr(batch._slots, "_on_gpu", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "captured"])
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_step_takes_two_launches_and_an_eighth_of_the_logits_at_most(name, captured, monkeypatch):
+    """Log-probabilities or drafts add one."""
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # so that the mode sees inside the operator
+    (backend, launches), logits = recording(), torch.zeros(2, VOCAB, dtype=torch.bfloat16)
+    batch = SamplingBatch([SamplingParams(**REQUESTS[name])] * 2, "cpu")
+    if captured:
+        as_captured(batch, monkeypatch)
+    ids, offset = torch.zeros(2, 131_072, dtype=torch.int32), torch.tensor([1024, 1])
+    for history in History(ids[:, :512], ids[:, :512]), History.by_slot(ids, offset):
+        for method, arguments, keywords, last in [
+            (batch.sample, [logits], {}, []),
+            *((batch.sample_with_logprobs, [logits], {"mode": mode, "top_n": 5}, ["score"]) for mode in MODES),
+            (batch.verify_draft, [logits[:, None], ids[:, :0]], {}, ["accept_drafts"]),
+        ]:
+            launches.clear()
+            with TorchLaunches(launches) as torch_calls:
+                method(*arguments, offset, history=history, backend=backend, **keywords)
+            assert [getattr(each, "kernel", each).__name__ for each in launches] == ["scan", "step", *last]
+            assert 0 < max(torch_calls.allocated) <= logits.nbytes / 8 and sum(sorted(torch_calls.allocated)[:-1]) < 200
+
+
+@pytest.mark.parametrize(("dtype", "vocab"), [(torch.bfloat16, 64), (torch.float16, 68), (torch.float32, 65)])
+def test_no_step_compiles_after_warm_up(dtype, vocab, monkeypatch):
+    backend, launches = recording()
+    monkeypatch.setitem(_backends.LOADERS, "triton", _backends.LOADERS[backend])
+    monkeypatch.setitem(_backends.PREFERRED, "cpu", ("triton",))
+    for check in "verify", "verify_operation":  # no kernel runs, and a check's own launches must not count
+        monkeypatch.setattr(_backends.self_check, check, lambda *arguments, **keywords: None)
+    monkeypatch.setattr(_backends, "_spot_checked", set())
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # the tokens serve as indices
+    monkeypatch.setattr(_backends, "_load", lambda name, device: _backends.LOADERS[name](device))
+    for name in "_chosen", "_passed":
+        monkeypatch.setattr(_backends, name, {})
+    assert rowseed.warm_up("cpu", dtype=dtype, vocab_size=vocab) == "triton"
+    warmed = variants(launches)
+    launches.clear()
+
+    logits, ids = torch.zeros(3, vocab, dtype=dtype), torch.zeros(3, 2, dtype=torch.int32)
+    for number in range(16):
+        batch = SamplingBatch([Cases(number, vocab).params()] * 3, "cpu")
+        if number % 4 == 0:
+            as_captured(batch, monkeypatch)
+        keywords = {"offset": 1, "history": History.by_slot(ids, ids[:, 0]) if number % 2 else History(ids, ids)}
+        batch.sample_with_logprobs(logits, mode=MODES[number % 3], top_n=3, kept_width=4, **keywords)
+        batch.verify_draft(logits[:, None].repeat(1, 3, 1), ids, **keywords)
+        batch.processed_logits(logits, **keywords)
+    assert {"step", "narrow", "penalise_repeats"} <= {each.kernel.__name__ for each in launches}
+    assert variants(launches) <= warmed
 
 
 @pytest.mark.parametrize("max_top_k", [None, 50])

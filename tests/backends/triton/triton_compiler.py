@@ -22,6 +22,7 @@ TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 # Triton's loads clear their result first, but do not tell LLVM that it must not share a register with the address.
@@ -39,9 +40,8 @@ def every_launch(target, dtype):
     triton.runtime.driver.set_active(Driver(TARGETS[target]))
     backend, launches = recording()
     call_everything(backend, torch.zeros(1, VOCAB, dtype=getattr(torch, dtype)))
-    return {
-        launch.kernel.__name__: (launch.kernel, launch.warps, launch.values, launch.constants) for launch in launches
-    }
+    # The first launch of each, since a step that goes a stage at a time reads a float32 copy.
+    return {each.kernel.__name__: tuple(each) for each in reversed(launches)}
 
 
 def read_nvidia(kernel):
@@ -52,6 +52,8 @@ def read_nvidia(kernel):
     return {
         "local_bytes": listing.local_bytes,
         "wide_loads": count(WIDE_LOAD, listing.instructions()),
+        "fused_products": count(r"\bFFMA", listing.instructions()),
+        "fused_pairs": count(r"\bFFMA2", listing.instructions()),
         "cleared_addresses": CLEARED_ADDRESS.findall(kernel.asm["ptx"]),
     }
 
@@ -64,9 +66,11 @@ def read_amd(kernel):
     }
 
 
-def machine_code(target, dtype):
+def machine_code(target, dtype, *names):
+    """Of the named kernels, or of all."""
     read = read_nvidia if target.startswith("sm") else read_amd
-    return {name: read(compile_kernel(*launch)) for name, launch in every_launch(target, dtype).items()}
+    launches = every_launch(target, dtype)
+    return {name: read(compile_kernel(*launches[name])) for name in names or launches}
 
 
 def assertions():

@@ -7,6 +7,8 @@ import torch
 from rowseed._backends.protocol import Backend, BackendBroken, BackendUnavailable
 
 OLDEST_TRITON = (3, 6)
+# From sm_100 on, Triton 3.6 writes products and sums of float pairs that ptxas fuses, which changes their bits.
+OLDEST_FOR_SM_100 = (3, 7)
 
 
 def load(device: torch.device) -> Backend:
@@ -14,7 +16,8 @@ def load(device: torch.device) -> Backend:
         triton = importlib.import_module("triton")
     except ImportError as error:
         raise BackendUnavailable(f"Triton cannot be imported ({error}): install rowseed[triton]") from None
-    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if version < OLDEST_TRITON:
         raise BackendBroken(f"it needs Triton 3.6 or later, and {triton.__version__} is installed")
     interpreted = triton.knobs.runtime.interpret
     if interpreted and device.type != "cpu":
@@ -22,6 +25,8 @@ def load(device: torch.device) -> Backend:
     if not interpreted and device.type != "cuda":
         raise BackendUnavailable("it needs a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU")
     if not interpreted:
+        if version < OLDEST_FOR_SM_100 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 10:
+            raise BackendBroken(f"from sm_100 on it needs Triton 3.7 or later, and {triton.__version__} is installed")
         try:
             triton.runtime.driver.active  # noqa: B018  # the first use builds its launcher, with the C compiler
         except Exception as error:

@@ -9,20 +9,23 @@ import triton.language as tl
 from torch import Tensor
 
 from rowseed._core.batch import FILTERED, Batch, Outputs, Penalties
+from rowseed._core.requests import Requests
 from rowseed._core.settings import JOINT
 from rowseed.kernels import totals
-from rowseed.kernels.arguments import address_of, call_of, columns_of, element_of, job_of, table_of
+from rowseed.kernels.arguments import Columns, Job, address_of, call_of, columns_of, element_of, job_of, table_of
 from rowseed.kernels.audit import audit
 from rowseed.kernels.cut import weigh_tiles
 from rowseed.kernels.drafts import accept_drafts
 from rowseed.kernels.draw import draw
 from rowseed.kernels.gradient import write_gradient
 from rowseed.kernels.kept import write_kept
-from rowseed.kernels.narrow import LISTED, narrow
+from rowseed.kernels.narrow import narrow
 from rowseed.kernels.penalties import apply_penalties
 from rowseed.kernels.repeats import penalise_repeats
+from rowseed.kernels.request import draw_columns, tables_of
 from rowseed.kernels.scan import scan
 from rowseed.kernels.score import score
+from rowseed.kernels.step import EDITS, step
 from rowseed.kernels.top import list_top
 
 from .plans import WIDEST_WARP, Plan, layout_for
@@ -39,14 +42,23 @@ def _may_need_whole_total(batch: Batch) -> bool:
 
 
 class Rows:
-    """The launches over one batch's rows. With `start`, as in `call_of`. Only those that scan need a workspace."""
+    """The launches over one batch's rows. `start` and `columns` are as in `call_of`. Only those that scan need a
+    workspace, and with `edits` it has room for their table."""
 
-    def __init__(self, backend: "TritonBackend", batch: Batch, start: int = 0, scans: bool = True) -> None:
+    def __init__(
+        self,
+        backend: "TritonBackend",
+        batch: Batch,
+        start: int = 0,
+        scans: bool = True,
+        columns: Columns | None = None,
+        edits: bool = False,
+    ) -> None:
         requests, positions, vocab = batch.logits.shape
         self.plan, self.launch, self.count = backend.plan, backend.launch, requests * positions
-        self.sizes, self.tiles, words, capacity = layout_for(self.plan, start + vocab)
+        self.sizes, self.tiles, words, capacity = layout_for(self.plan, start + vocab, edits)
         self.workspace = batch.logits.new_empty(self.count * words * scans, dtype=torch.int64)
-        self.call = call_of(batch, start, (self.workspace.data_ptr(), words, capacity))
+        self.call = call_of(batch, start, (self.workspace.data_ptr(), words, capacity), columns)
         self.element = element_of(self.call, batch.logits.dtype)
 
     def by_row(self, kernel: Any, *values: Any) -> None:
@@ -65,7 +77,7 @@ class TritonBackend:
     launch: Callable[..., None]  # as `Launcher`
 
     def offers(self, operation: str) -> bool:
-        return operation != "step"
+        return True
 
     def run(self, batch: Batch, outputs: Outputs) -> None:
         writes_kept = outputs.mask is not None or outputs.filtered is not None
@@ -80,7 +92,20 @@ class TritonBackend:
         rows.by_row(draw, job)
         if job.top_n:
             rows.by_row(list_top, job)
-        if writes_kept:
+        self._finish(rows, job, batch, outputs)
+
+    def step(self, batch: Batch, requests: Requests, outputs: Outputs) -> None:
+        tables = tables_of(batch, requests)
+        columns = draw_columns(batch, tables, requests.integers.shape[0])
+        rows = Rows(self, batch, columns=columns, edits=requests.served & EDITS.value != 0)
+        job = job_of(outputs, batch.mode, batch.mode == FILTERED, ESTIMATED)
+        rows.by_tile(scan, ESTIMATED)
+        self.launch(step, rows.count, self.plan.row_warps, (rows.call, job, tables), rows.sizes)
+        self._finish(rows, job, batch, outputs)
+
+    def _finish(self, rows: Rows, job: Job, batch: Batch, outputs: Outputs) -> None:
+        """The last launch, for any output but the tokens and the counts."""
+        if outputs.mask is not None or outputs.filtered is not None:
             rows.by_tile(write_kept, job, writes=outputs.filtered)
         elif outputs.logprobs is not None or outputs.scores is not None:
             # With the kept set's weight from `draw`, no tile has anything to add.
@@ -112,15 +137,14 @@ class TritonBackend:
     def narrow(self, batch: Batch, stages: Tensor, mask: Tensor, temperatures: Tensor) -> None:
         rows = Rows(self, batch)
         rows.by_tile(scan, UNKNOWN)
-        room = mask.new_empty((rows.count, LISTED.value), dtype=torch.int64)
-        rows.by_row(narrow, stages.contiguous(), room, temperatures)
+        rows.by_row(narrow, stages.contiguous(), temperatures)
         rows.by_tile(write_kept, job_of(Outputs(mask=mask), batch.mode, True, UNKNOWN))
 
     def penalise_repeats(
         self, logits: Tensor, history: Tensor, values: Tensor, breakers: Tensor, entries: Tensor
     ) -> None:
         warps = self.plan.row_warps
-        room = (history.new_empty(history.shape, dtype=dtype) for dtype in (torch.int64, torch.int32, torch.float32))
+        room = (history.new_empty(history.shape, dtype=dtype) for dtype in (torch.int32, torch.float32))
         given = (
             logits,
             logits.shape[1],

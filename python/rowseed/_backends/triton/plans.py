@@ -28,15 +28,15 @@ _GPU_SIZES = Sizes(
 # Every warp of a row's program repeats its scalar work. Four give each scheduler one, and two such programs fit a
 # processor whatever their registers, so a batch of 256 is one wave on an H100.
 GPU = Plan(_GPU_SIZES, scan_warps=4, tile_warps=8, row_warps=4)
-# The interpreter's time goes by operations more than by elements.
-INTERPRETER = Plan(Sizes(tile=8192, span=8192, visit=1024, runners=128, candidates=256, tries=3), 4, 8, 8, shrinks=True)
+# The interpreter's time goes by operations more than by elements. The table of edits can hold 512 blocks.
+INTERPRETER = Plan(Sizes(tile=8192, span=8192, visit=512, runners=128, candidates=256, tries=3), 4, 8, 8, shrinks=True)
 
 
 @functools.cache
-def layout_for(plan: Plan, vocab: int) -> tuple[Sizes, int, int, int]:
+def layout_for(plan: Plan, vocab: int, edits: bool = False) -> tuple[Sizes, int, int, int]:
     """The sizes, a row's tiles, and the two results of `workspace_words`."""
     sizes = plan.sizes
     if plan.shrinks:
         blocks = max(sizes.candidates, 1 << ((vocab + 31) // 32).bit_length())
         sizes = sizes._replace(**{n: min(getattr(sizes, n), blocks) for n in ("tile", "span", "visit", "runners")})
-    return sizes, -(-vocab // (BLOCK * sizes.tile)), *workspace_words(vocab, sizes)
+    return sizes, -(-vocab // (BLOCK * sizes.tile)), *workspace_words(vocab, sizes, edits)
