@@ -1,7 +1,6 @@
 """What the commands that run a model share: its loading, and the flags of the sampling settings."""
 
 import argparse
-import dataclasses
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +8,6 @@ import torch
 
 from rowseed import _terminal
 from rowseed._core.settings import FILTER_ORDERS
-from rowseed._requests import loaders
-from rowseed._requests.params import SamplingParams
 from rowseed._requests.samplers import FIELDS
 
 if TYPE_CHECKING:
@@ -49,13 +46,6 @@ def settings(arguments: argparse.Namespace) -> dict[str, list[Any]]:
     if arguments.dry_breaker and not any(given.get("dry_multiplier", ())):
         raise ValueError("--dry-breaker needs --dry-multiplier")
     return given
-
-
-def with_breakers(params: SamplingParams, arguments: argparse.Namespace, model: "Model") -> SamplingParams:
-    if not params.dry_multiplier:
-        return params
-    ids = loaders.breaker_ids(arguments.dry_breaker or loaders.BREAKERS, model.tokenizer)
-    return dataclasses.replace(params, dry_breakers=tuple(ids))
 
 
 def load_model(name: str, revision: str | None, dtype: str | None, device: torch.device) -> "Model":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rowseed import SamplingParams, _terminal, derive_seed
+from rowseed._requests.loaders import BREAKERS, breaker_ids
 from rowseed._runs.prompts import Prompt, prompt_of, read_prompts
 from rowseed._runs.record import Record
 from rowseed._runs.samples import Sample
@@ -67,7 +68,7 @@ def samples_of(
         if record is not None:
             params = record.requests[row].params
         elif (params := params_for(stated, _row(given, row), model.end_tokens, len(ids))).dry_multiplier:
-            breakers = breakers or flags.with_breakers(params, arguments, model).dry_breakers  # slow to find
+            breakers = breakers or tuple(breaker_ids(arguments.dry_breaker or BREAKERS, model.tokenizer))  # it is slow
             params = dataclasses.replace(params, dry_breakers=breakers)
         if row == 0:
             _describe(params, count)

@@ -61,8 +61,8 @@ def parsed(what: str, text: str | bytes) -> Any:
 
     try:
         return json.loads(text, object_pairs_hook=once_each)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON: {error}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:  # `what` may name a line of a file
+        raise ValueError(f"{what} is not valid JSON: {error}".replace(": line 1 column", " at column")) from None
 
 
 def checked(what: str, value: Any, kind: Any, strict: bool = True) -> Any:

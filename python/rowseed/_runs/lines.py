@@ -1,11 +1,12 @@
 """JSON as people save it, with each fault named by its place."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
+
+from rowseed._requests.stored import checked, parsed
 
 FORMAT = 1  # of a run, and of a record
 Id = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | str
@@ -20,31 +21,12 @@ def objects(data: bytes, file: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield place, checked(place, parsed(place, line), dict[str, Any])
 
 
-def parsed(place: str, text: str | bytes) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place} is not valid JSON: {error}".replace(": line 1 column", " at column")) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError(f"it gives {json.dumps(Counter(name for name, _ in pairs).most_common(1)[0][0])} twice")
-    return fields
-
-
-def checked(place: str, value: Any, kind: type[_Kind]) -> _Kind:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"in {place}: {error}") from None
-
-
 def checked_stored(place: str, stored: dict[str, Any], kind: type[_Kind]) -> _Kind:
     """The format comes first, since another one may have other fields. A null is as good as a field left out."""
     if (found := stored.get("format")) != FORMAT:
         raise ValueError(f'{place} has the "format" {json.dumps(found)}, but this rowseed reads only format {FORMAT}')
-    return checked(place, {key: value for key, value in stored.items() if value is not None and key != "format"}, kind)
+    fields = {key: value for key, value in stored.items() if value is not None and key != "format"}
+    return cast(_Kind, checked(place, fields, kind))
 
 
 def checked_text(what: str, text: str) -> str:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from rowseed import SamplingParams
+from rowseed._requests.stored import checked
 
-from .lines import Id, checked, checked_text, objects
+from .lines import Id, checked_text, objects
 
 Messages = list[dict[str, Any]]
 

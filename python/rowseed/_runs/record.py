@@ -6,7 +6,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from .lines import FORMAT, checked, checked_stored, parsed
+from rowseed._requests.stored import checked, parsed
+
+from .lines import FORMAT, checked_stored
 from .prompts import Messages
 from .samples import Params, Tokens, params_of
 
