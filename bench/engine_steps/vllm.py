@@ -42,7 +42,7 @@ def steps(params: list[SamplingParams], vocab: int) -> Iterator[dict[str, Conten
     layout = (slots, slots, slots.numpy(), positions, zeros, zeros, positions.numpy() + 1)
 
     def filters(logits: torch.Tensor) -> object:
-        top_k, top_p, _ = sampler.sampling_states.get_top_k_top_p(slots, slots.numpy(), vocab)
+        top_k, top_p = sampler.sampling_states.get_top_k_top_p(slots, slots.numpy())
         return apply_top_k_top_p_pytorch(logits, top_k, top_p, allow_cpu_sync=True)
 
     yield {"engine": filters, "rowseed": lambda logits: sampler.sample(logits, *layout)[0]}

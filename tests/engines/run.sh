@@ -20,6 +20,8 @@ if [ -n "${WHEEL:-}" ]; then
   tag=$(python -c 'import sys; print("cp%d%d" % sys.version_info[:2])')
   case $WHEEL in *-$tag-* | *-abi3-*) ;; *) WHEEL=. ;; esac
   ROWSEED_CUDA=0 pip install -q --no-deps --force-reinstall "$WHEEL"
+  # The engine has chosen its own torch.
+  python tests/engines/requirements_of.py rowseed torch | pip install -q --no-warn-conflicts -r /dev/stdin
 fi
 python -c 'import huggingface_hub as hub
 hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"])'

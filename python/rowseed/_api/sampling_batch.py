@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rowseed._backends import BackendName, checked_name
-from rowseed._core import arguments, ops, staged, values
+from rowseed._core import arguments, ops, values
 from rowseed._core.arguments import Integers
 from rowseed._core.audit import audit
 from rowseed._core.batch import FILTERED, MODES, Batch, Mode
@@ -316,22 +316,6 @@ class SamplingBatch:
         """
         history = History(prompt_tokens, output_tokens)
         return self.sample(logits, offset, index, history=history, allowed=allowed, backend=backend, out=out)
-
-    def _before_the_draw(
-        self,
-        logits: Tensor,
-        prompt_tokens: Tensor,
-        output_tokens: Tensor,
-        offset: Integers,
-        index: Tensor | None = None,
-        backend: BackendName = "auto",
-    ) -> dict[str, Any]:
-        """The keywords, `logits` among them, with which `rowseed.sample` gives the tokens of `step`."""
-        logits = arguments.detached(arguments.logits_tensor(logits))
-        call = self._call(logits, offset, index, History(prompt_tokens, output_tokens), None)
-        batch = staged.prepare(*call, checked_name(backend)).drawn_from
-        allowed = None if batch.allowed is None else batch.allowed[:, 0]
-        return {"logits": batch.logits[:, 0], **batch.settings, "allowed": allowed, "index": batch.index}
 
     def _call(
         self, logits: Tensor, offset: Any, index: Any, history: Any, allowed: Any, mode: Any = "raw"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sglang_engine
+from engines import workload
 from engines.contract import Contract, assert_kept_sets, assert_scores
 from engines.workload import END, MODEL, all_requests, expected
 from sglang.srt.managers.io_struct import GenerateReqInput
@@ -30,6 +31,22 @@ def test_logprobs_are_scaled_and_unfiltered(engine):
     requests = all_requests()[5:]
     for request, (tokens, reported) in zip(requests, engine.scores(requests), strict=True):
         assert_scores(request, tokens, reported, processed=True)
+
+
+def test_a_request_that_only_scores_gets_the_same_alone_as_beside_another(engine):
+    scored, other = all_requests()[8].changed(temperature=0.5), all_requests()[0]
+    wanted = workload.processed(scored, [], workload.logits_before(scored, [0]), filtered=False).log_softmax(1)
+    for requests in [scored], [scored, other]:
+        settings = [params(request, length) for length, request in enumerate(requests)]
+        result = engine.generate(requests, settings, return_logprob=True, token_ids_logprob=[11, 318])[0]
+        [scores] = result["meta_info"]["output_token_ids_logprobs"]
+        assert [score for score, _, _ in scores] == pytest.approx(wanted[0, [11, 318]].tolist(), abs=1e-3)
+
+
+def test_a_long_bias_and_min_new_tokens(engine):
+    request = all_requests()[9].changed(logit_bias={END: 100, **dict.fromkeys(range(2000), -5)})
+    held_back = request.changed(logit_bias={END: -math.inf, **dict.fromkeys(range(2000), -5)})
+    assert engine.run([request], 8, min_new_tokens=3) == [[*expected([held_back], 3)[0], END]]
 
 
 def test_the_sampling_mask_is_the_kept_set(engine):

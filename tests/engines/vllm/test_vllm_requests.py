@@ -1,16 +1,21 @@
 """Each kind of request, on one vLLM engine."""
 
 import pytest
+import torch
 import vllm_engine
 from engines import workload
 from engines.contract import Contract
 from engines.workload import END, all_requests, expected
+from vllm.config import ReasoningConfig
+from vllm.exceptions import VLLMValidationError
 from vllm_engine import params
+
+THINKING = ReasoningConfig(reasoning_start_str=" Think", reasoning_end_str=" Answer")
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with vllm_engine.started() as engine:
+    with vllm_engine.started(enable_prompt_embeds=True, reasoning_config=THINKING) as engine:
         yield engine
 
 
@@ -43,9 +48,29 @@ def test_seeds_have_64_bits(engine):
     requests = [all_requests()[0].changed(seed=seed) for seed in (2**63, 2**64 - 1)]
     too_large = params(requests[0])
     too_large.seed = 2**64
-    with pytest.raises(ValueError, match=r"seed must be in \[-2\*\*63, 2\*\*64\)"):
+    with pytest.raises(VLLMValidationError, match=r"seed must be in \[-2\*\*63, 2\*\*64\)"):
         engine.generate(requests[:1], [too_large])
     assert engine.run(requests, 4) == expected(requests, 4)
+
+
+def test_a_thinking_budget_forces_its_marker_past_a_ban(engine):
+    [marker] = workload.tokenizer().encode(THINKING.reasoning_end_str)
+    request = workload.request("Now Think", seed=1, logit_bias={marker: -float("inf")})
+    [tokens] = engine.run([request], 3, thinking_token_budget=2)
+    assert tokens == [*expected([request], 2)[0], marker]
+
+
+def test_a_repetition_penalty_on_embeddings_is_refused(engine):
+    with pytest.raises(VLLMValidationError, match="needs the prompt's ids"):
+        engine.llm.generate({"prompt_embeds": torch.zeros(3, 768)}, params(all_requests()[8]))
+
+
+def test_a_request_that_has_ended_leaves_no_work_in_its_slot(engine):
+    engine.run(all_requests()[7:], 1)
+    slots = engine.llm.llm_engine.model_executor.driver_worker.worker.model_runner.sampler.slots
+    assert slots.reads_history()
+    engine.run(all_requests()[:1], 1)
+    assert not slots.needs
 
 
 def test_settings_are_copied_when_a_request_arrives(engine):

@@ -92,7 +92,7 @@ def test_a_moved_hook_names_the_tested_version(monkeypatch):
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
     monkeypatch.setattr(RejectionSampler, "_verify", lambda self, logits: None)
-    with pytest.raises(RuntimeError, match=r"_verify has other parameters.*Tested versions: .*0\.35\.0"), started():
+    with pytest.raises(RuntimeError, match=r"_verify has other parameters.*Tested versions: .*0\.36\.0"), started():
         pass
 
 

@@ -57,5 +57,5 @@ class Worker(CPUWorker):
         from vllm.triton_utils.dispatcher import override_kernel_heuristics
 
         # The interpreter pays by the block.
-        kernels = ("sample.penalties._penalties_kernel", "structured_outputs._apply_grammar_bitmask_kernel")
-        override_kernel_heuristics({f"vllm.v1.worker.gpu.{name}": {"BLOCK_SIZE": 65536} for name in kernels})
+        kernel = "vllm.v1.worker.gpu.structured_outputs._apply_grammar_bitmask_kernel"
+        override_kernel_heuristics({kernel: {"BLOCK_SIZE": 65536}})

@@ -38,8 +38,8 @@ def test_the_log_chunked_prefill_preemption_and_processed_logprobs():
         samples = engine.samples(requests[5:], 6, logprobs=3)
     for request, sample in zip(requests[5:], samples, strict=True):
         assert_scores(request, list(sample.token_ids), reported(sample), processed=True, filtered=True)
-    confirmed, differences = messages
-    assert confirmed == CONFIRMED and "runs as a logits processor" in differences
+    confirmed, mode = messages
+    assert confirmed == CONFIRMED and "runs as a logits processor" in mode
 
 
 def test_async_scheduling(monkeypatch):

@@ -6,17 +6,19 @@ from typing import Any
 
 from rowseed import derive_seed
 from rowseed.integrations._hooks import around, filter_order, require_hooks, turned_on
+from rowseed.integrations._serving import refuse_hidden_prompt
 
-from . import FILTER_ORDER, TESTED
+from . import FILTER_ORDER, TESTED, translated
 
 _SAMPLER = "sglang.srt.layers.sampler"
 _SAMPLING = "sglang.srt.sampling"
 _LOGPROBS = "sglang.srt.layers.logprob_processor"
-_POOL = f"{_SAMPLING}.penalties:PenaltyStatePool"
 _HOOKS = {
     "sglang.srt.entrypoints.engine:Engine._set_startup_time": "set_startup_time scheduler_init_result startup_tic",
     "sglang.srt.managers.data_parallel_controller:DataParallelController.get_init_info": "self",
     "sglang.srt.managers.scheduler:Scheduler.get_init_info": "self",
+    "sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object": "self obj input_text input_ids "
+    "input_embeds mm_inputs token_type_ids",
     "sglang.srt.model_executor.model_runner:ModelRunner.initialize": "self",
     "sglang.srt.server_args:ServerArgs.check_server_args": "self",
     "sglang.srt.arg_groups.validation_hook:resolving_view": None,
@@ -41,19 +43,14 @@ _HOOKS = {
     "sparse_bonus_argmax local_keys",
     "sglang.srt.utils:kill_process_tree": None,
     "sglang.srt.utils.device:async_h2d_tensor": "tensor device",
-    f"{_SAMPLING}.logit_bias:apply_logit_bias": "logits sampling_info rows_per_request",
-    f"{_POOL}._empty_tables": "self",
-    f"{_POOL}.alloc": "self reqs",
-    f"{_POOL}.reset_history": "self reqs",
-    f"{_POOL}.accumulate": "self rows indices token_ids accept_mask",
     f"{_SAMPLING}.penalties:_MIN_NEW_TOKENS": None,
     f"{_SAMPLING}.penalties:_tree_parents": "next_child next_sibling",
     f"{_SAMPLING}.penalties:PenaltyRows": "pool batch_size rows penalty_indices kinds",
     f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo.set_launch_state": "self reqs rows num_prefill_rows",
-    f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo.copy_for_forward": "self",
     f"{_SAMPLING}.sampling_params:SamplingParams.for_sample": "self sample_index",
     f"{_SAMPLING}.sampling_params_pool:_any_row_with_seed": "has_seed top_ks",
-    f"{_SAMPLING}.sampling_pipeline:_adjust_before_watermark": "logits sampling_info observer rows grammar_mask",
+    f"{_SAMPLING}.sampling_params_pool:_deterministic": "",
+    f"{_SAMPLING}.sampling_params_pool:_seed": "req deterministic",
     f"{_SAMPLING}.verify_accept:TreeAccept.compute_logprobs": "self batch logits_output",
 }
 
@@ -83,14 +80,16 @@ def register() -> None:
 def _install() -> None:
     filter_order(FILTER_ORDER)
     require_hooks("sglang", TESTED, _HOOKS)
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.sampling.sampling_params import SamplingParams
     from sglang.srt.server_args import ServerArgs
 
-    from . import histories, logprobs, sampler, stages, workers
+    from . import logprobs, requests, sampler, workers
 
     SamplingParams.for_sample = _with_derived_seed
     around(ServerArgs, "check_server_args")(_before_launch)
-    for part in histories, stages, sampler, logprobs, workers:
+    around(TokenizerManager, "_create_tokenized_object")(_check_request)
+    for part in requests, sampler, logprobs, workers:
         part.install()
 
 
@@ -99,6 +98,15 @@ def _with_derived_seed(params: Any, sample_index: int) -> Any:
     if params.sampling_seed is not None:
         child.sampling_seed = derive_seed(params.sampling_seed, sample_index)
     return child
+
+
+def _check_request(tokenize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Here a ValueError fails one request. In a scheduler it would stop the engine."""
+    request = tokenize(*args, **kwargs)
+    params = translated(request.sampling_params, 0)
+    if getattr(request, "input_embeds", None) is not None:
+        refuse_hidden_prompt(params)
+    return request
 
 
 def _before_launch(check: Callable[..., None], server_args: Any) -> None:

@@ -1,91 +1,116 @@
-"""SGLang's sampler and draft verifier, with rowseed doing temperature, the filters and the draw."""
+"""SGLang's sampler and draft verifier, with rowseed's step in place of its bias, penalties, filters and draw.
+
+Grammars, `min_new_tokens` and custom processors stay SGLang's, and run first.
+"""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import torch
 from sglang.srt.layers import sampler as engine
-from sglang.srt.sampling import sampling_params_pool
+from sglang.srt.sampling import penalties
 from sglang.srt.speculative import eagle_utils
 from torch import Tensor
 
-import rowseed
-from rowseed.integrations._hooks import around, filter_order
+from rowseed import History
+from rowseed.integrations._end_token import or_end_token
+from rowseed.integrations._hooks import around
 
-from . import FILTER_ORDER, logprobs
-from .stages import launch_of
+from . import logprobs
+from .requests import Requests, Step, admitted
 
 
 def install() -> None:
     # A name of our own would not do: SGLang overwrites the backend's name on a CPU and in deterministic mode.
     for backend in engine.BUILT_IN_SAMPLING_BACKENDS:
         engine.register_sampler_backend(backend, RowseedSampler)
-    # SGLang draws a seed for each unseeded request, the same on every rank, but hands it over only in seeded batches.
-    sampling_params_pool._any_row_with_seed = lambda has_seed, top_ks: True
-    around(eagle_utils, "_tree_accept")(functools.partial(_accept_drawn_tokens, order=filter_order(FILTER_ORDER)))
+    around(eagle_utils, "_tree_accept")(_accept_drawn_tokens)
     eagle_utils.sampling_argmax = lambda drawn: drawn[:, 0]  # only `_tree_accept` calls it
 
 
-def _settings(info: Any, order: str) -> dict[str, Any]:
-    # SGLang spells a greedy request as temperature 1 with top-k 1.
-    filters = {"top_k": info.top_ks, "top_p": info.top_ps, "min_p": info.min_ps, "filter_order": order}
-    return {"temperature": info.temperatures[:, 0], **filters}
-
-
-def _draw(logits: Tensor, info: Any, positions: Tensor, order: str, index: Tensor | None = None) -> Tensor:
-    seeds = 0 if info.sampling_seeds is None else info.sampling_seeds  # None only in all-greedy or empty batches
-    tokens = rowseed.sample(logits, seeds, positions + 1, index=index, **_settings(info, order))
-    return torch.where(tokens == rowseed.NO_TOKEN, launch_of(info).end_token, tokens)
-
-
 class RowseedSampler(engine.Sampler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.filter_order = filter_order(FILTER_ORDER)
-
     def forward(
         self,
-        logits_output: Any,
+        output: Any,
         info: Any,
         return_logprob: bool,
-        top_logprobs_nums: list[int],
-        token_ids_logprobs: list[list[int]],
+        top_counts: list[int],
+        asked: list[Any],
         positions: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
-        logits = logits_output.next_token_logits
-        tokens = _draw(logits, info, positions, self.filter_order).int()
+        requests = admitted(info, output.next_token_logits.device)
+        step = requests.step(output.next_token_logits, positions + 1)
+        if return_logprob:
+            drawn = logprobs.draw_and_report(output, requests, step, info.temperatures[:, 0], top_counts, asked)
+        else:
+            drawn = requests.slots.batch.sample(**step)
+        tokens = or_end_token(drawn, requests.end_token).int()
         self._sync_token_ids_across_tp(tokens, info)
 
-        if return_logprob:
-            logprobs.report_step(logits_output, info, tokens, top_logprobs_nums, token_ids_logprobs)
         if (rows := info.sampling_mask_batch_indices) is not None:
-            kept = rowseed.filter_logits(logits[rows], index=rows, **_settings(info, self.filter_order))
-            capture = engine._SamplingMaskCapture((kept / info.temperatures[rows]).softmax(-1), None, None, rows)
-            logits_output.sampling_mask_output = self._build_sampling_mask_output(
-                tokens, capture, info.sampling_support_logprobs_capture_indices
+            masked = requests.step(step["logits"][rows], step["offset"][rows], rows)
+            kept = requests.slots.batch.processed_logits(**masked)
+            output.sampling_mask_output = self._build_sampling_mask_output(
+                tokens,
+                engine._SamplingMaskCapture(kept.softmax(-1), None, None, rows),
+                info.sampling_support_logprobs_capture_indices,
             )
+        requests.append(step["offset"], tokens[:, None])
         return tokens
 
     def compute_logprobs_only(
-        self, logits_output: Any, top_logprobs_nums: list[int], token_ids_logprobs: list[Any], *, preprocess_fn: Any
+        self, output: Any, top_counts: list[int], asked: list[Any], *args: Any, preprocess_fn: Any, **kwargs: Any
     ) -> None:
-        """For a request that only scores its prompt. SGLang uses no temperature there."""
-        if (logits := logits_output.next_token_logits) is not None:
-            logprobs.report_others(logits_output, preprocess_fn(logits), {}, top_logprobs_nums, token_ids_logprobs)
+        """For requests that only score their prompts. They get the scores that they would get beside any others."""
+        if (logits := output.next_token_logits) is not None:
+            requests = admitted(info := preprocess_fn.keywords["sampling_info"], logits.device)
+            step = requests.step(preprocess_fn(logits), requests.sent([req.seqlen for req in requests.reqs]))
+            logprobs.draw_and_report(output, requests, step, info.temperatures[:, 0], top_counts, asked)
+            output.next_token_logprobs = None
 
 
-def _accept_drawn_tokens(tree_accept: Callable[..., Any], order: str, **arguments: Any) -> Any:
+def _accept_drawn_tokens(tree_accept: Callable[..., Any], **arguments: Any) -> Any:
     """Draws at each node of the drafts' tree as plain decoding would. SGLang's greedy walk follows those tokens."""
-    logits, tree, info = (arguments[name] for name in ("next_token_logits", "verify_input", "sampling_info"))
-    if arguments["vocab_shard"] is not None:
-        logits = arguments["logits_output"].gather_vocab_shard()
-    requests = torch.arange(len(logits), device=logits.device) // tree.draft_token_num
-    tokens = _draw(logits, info, tree.positions, order, requests)
+    logits, tree, info, batch = (arguments[n] for n in ("next_token_logits", "verify_input", "sampling_info", "batch"))
+    requests, width = admitted(info, logits.device), tree.draft_token_num
+    nodes = torch.arange(len(logits), device=logits.device)
+    tokens = requests.slots.batch.sample(**_step_at(requests, tree, logits, nodes))
     greedy = copy.copy(info)
     greedy.facts = msgspec.structs.replace(info.facts, all_greedy=True)
-    return tree_accept(
-        **arguments | {"next_token_logits": tokens[:, None], "vocab_shard": None, "sampling_info": greedy}
-    )
+    drawn = {"next_token_logits": or_end_token(tokens, requests.end_token)[:, None], "sampling_info": greedy}
+    predicted, _, path = result = tree_accept(**arguments | drawn)
+
+    if batch.return_logprob:
+        output, nodes, depth = arguments["logits_output"], path.flatten().long().clamp(min=0), path.shape[1]
+        top_counts, asked = (
+            [entry for entry in entries or () for _ in range(depth)]
+            for entries in (batch.top_logprobs_nums, batch.token_ids_logprobs)
+        )
+        step = _step_at(requests, tree, logits[nodes], nodes)
+        logprobs.draw_and_report(output, requests, step, info.temperatures[nodes // width, 0], top_counts, asked)
+        output.next_token_logprobs = output.next_token_logprobs.view(-1, depth)
+    requests.append(tree.positions[::width] + 1, predicted[path])
+    return result
+
+
+def _step_at(requests: Requests, tree: Any, logits: Tensor, nodes: Tensor) -> Step:
+    """Each of these nodes has a history of its own: its request's tokens, and then the drafts that lead to it."""
+    width = tree.draft_token_num
+    step = requests.step(logits, tree.positions[nodes] + 1, nodes // width)
+    if step["history"] is not None:
+        parents = penalties._tree_parents(tree.retrieve_next_token, tree.retrieve_next_sibling).clamp(min=0).flatten()
+        path = [nodes]
+        for _ in range(width - 2):
+            path.append(nodes // width * width + parents[path[-1]])
+        ancestors, places = torch.stack(path, 1), torch.arange(requests.longest, device=nodes.device)
+        tokens = requests.tokens[:, : requests.longest][step["index"]]
+        drafted_at = tree.positions[ancestors].long().clamp(0, len(places) - 1)
+        tokens.scatter_(1, drafted_at, tree.draft_token[ancestors].int())
+        tokens.masked_fill_(places >= step["offset"][:, None], -1)
+        in_prompt = places < requests.prompt_lengths[step["index"], None]
+        step["history"] = History(tokens.masked_fill(~in_prompt, -1), tokens.masked_fill(in_prompt, -1))
+    return step

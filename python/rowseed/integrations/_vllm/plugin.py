@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -10,19 +11,21 @@ from typing import Any
 import torch
 
 from rowseed import derive_seed, warm_up
-from rowseed._core import values as _values
 from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, around, filter_order, require_hooks, turned_on
+from rowseed.integrations._serving import refuse_hidden_prompt
 
-from . import FILTER_ORDER, TESTED
+from . import FILTER_ORDER, TESTED, translated
 
 _OLDEST, _FIRST_WITH_SAMPLER_HOOKS = (0, 19), (0, 34)
+_MOST_BIASED_TOKENS = 1024  # vLLM's own limit from 0.34. Each slot gets room for the longest bias so far.
 
 _HOOKS = {
     "vllm.envs:VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": None,
-    "vllm.sampling_params:SamplingParams.verify": None,
+    "vllm.exceptions:VLLMValidationError": None,
     "vllm.v1.engine.core_client:InprocClient.get_supported_tasks": "self",
     "vllm.v1.engine.core_client:SyncMPClient.get_supported_tasks": "self",
     "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async": "self",
+    "vllm.v1.engine.input_processor:InputProcessor.process_inputs": None,
     "vllm.v1.engine.parallel_sampling:ParentRequest._get_child_sampling_params": "self index",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config": "self kv_cache_configs",
@@ -37,19 +40,15 @@ _SAMPLER_HOOKS = {
     f"{_GPU}.model_runner:RejectionSampler": None,
     f"{_GPU}.buffer_utils:UvaBackedTensor.copy_to_uva": None,
     f"{_GPU}.sample.logprob:compute_token_logprobs": "logits token_ids",
-    f"{_STATES}.__init__": "self max_num_reqs vocab_size",
-    f"{_STATES}.add_request": "self req_idx sampling_params",
-    f"{_STATES}.apply_staged_writes": "self",
     f"{_STATES}.apply_temperature": None,
     f"{_STATES}.apply_min_p": None,
-    f"{_STATES}.masks_logits": "self req_idx",
-    f"{_SAMPLER}.__call__": "self logits input_batch",
+    f"{_STATES}.masks_logits": None,
+    f"{_SAMPLER}.add_request": "self req_idx sampling_params",
+    f"{_SAMPLER}.apply_staged_writes": "self",
     f"{_SAMPLER}.apply_sampling_params": f"self logits {_LAYOUT} skip_top_k_top_p",
     f"{_SAMPLER}.sample": f"self logits {_LAYOUT} return_logprobs",
     f"{_VERIFIER}._verify": "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
     "idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np",
-    f"{_VERIFIER}._get_logprobs_tensors": "self sampled num_sampled logits cu_num_logits "
-    "cu_num_logits_np expanded_idx_mapping logprobs_dims",
 }
 
 
@@ -58,8 +57,9 @@ def register() -> None:
         return
     filter_order(FILTER_ORDER)
     require_hooks("vllm", TESTED, _HOOKS)
-    from vllm import SamplingParams, envs
+    from vllm import envs
     from vllm.v1.engine import core_client
+    from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.parallel_sampling import ParentRequest
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -70,7 +70,7 @@ def register() -> None:
 
         processor.install()
     _send_settings_to_ray_actors()
-    around(SamplingParams, "verify")(_check_seed)
+    around(InputProcessor, "process_inputs")(_check_request)
     around(ParentRequest, "_get_child_sampling_params")(_derive_child_seed)
     around(WorkerWrapperBase, "init_device")(_prepare_worker)
     around(WorkerWrapperBase, "initialize_from_config")(_require_our_sampler)
@@ -81,6 +81,7 @@ def register() -> None:
     around(core_client.AsyncMPClient, "get_supported_tasks_async")(_ask_workers_async)
 
 
+@functools.cache
 def _uses_processor() -> bool:
     """A build from source may call itself 0.1.dev, so any other version has to show the sampler's hooks."""
     return _OLDEST <= tuple(map(int, version("vllm").split(".")[:2])) < _FIRST_WITH_SAMPLER_HOOKS
@@ -92,10 +93,21 @@ def _send_settings_to_ray_actors() -> None:
     os.environ[name] = ",".join(dict.fromkeys([*prefixes, "ROWSEED_"]))
 
 
-def _check_seed(verify: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
-    if params.seed is not None:  # here it fails one request; in a worker it would stop the engine
-        _values.word64("seed", params.seed)
-    verify(params, *args, **kwargs)
+def _check_request(process_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Here an error fails one request. In a worker it would stop the engine."""
+    from vllm.exceptions import VLLMValidationError
+
+    request = process_inputs(*args, **kwargs)
+    if (theirs := request.sampling_params) is not None:
+        try:
+            params = translated(theirs, theirs.seed, None if _uses_processor() else theirs.logit_bias)
+            if len(params.logit_bias) > _MOST_BIASED_TOKENS:
+                raise ValueError(f"logit_bias must have at most {_MOST_BIASED_TOKENS} tokens")
+            if request.prompt_embeds is not None:
+                refuse_hidden_prompt(params)
+        except ValueError as error:  # the server reports any other kind as its own failure, without the message
+            raise VLLMValidationError(str(error)) from None
+    return request
 
 
 def _derive_child_seed(original: Callable[..., Any], parent: Any, index: int) -> Any:
@@ -117,7 +129,7 @@ def _prepare_worker(init_device: Callable[..., None], wrapper: Any) -> None:
     wrapper.rowseed_backend = None
     if (model := wrapper.vllm_config.model_config).runner_type == "generate":
         device = wrapper.worker.model_runner.device
-        for dtype in dict.fromkeys([model.head_dtype, torch.float32]):  # vLLM penalises a float32 copy of the logits
+        for dtype in dict.fromkeys([model.head_dtype, torch.float32]):  # vLLM's own stages make a float32 copy
             wrapper.rowseed_backend = warm_up(device, dtype=dtype, vocab_size=model.get_vocab_size())
 
 
@@ -178,6 +190,4 @@ def _confirming() -> Iterator[list[str | None]]:
         logger = init_logger("vllm.rowseed")
         logger.info(CONFIRMED, names, filter_order(FILTER_ORDER))
         if _uses_processor():
-            from .processor import DIFFERENCES
-
-            logger.warning(DIFFERENCES)
+            logger.info("This vLLM is older than 0.34, so rowseed runs as a logits processor, for seeded requests")

@@ -13,23 +13,17 @@ import torch
 from torch import Tensor
 from vllm.v1.sample.logits_processor import LogitsProcessor, MoveDirectionality
 
-import rowseed
-from rowseed import SamplingBatch, SamplingParams
-from rowseed._core.constants import GREEDY_BELOW
-from rowseed.integrations._hooks import around, filter_order, require_hooks
+from rowseed import History, SamplingParams
+from rowseed.integrations._end_token import or_end_token
+from rowseed.integrations._hooks import around, require_hooks
+from rowseed.integrations._serving import IDLE, Slots
 
-from . import FILTER_ORDER, TESTED, end_token
+from . import TESTED, end_token, translated
 
-DIFFERENCES = (
-    "This vLLM is older than 0.34, so rowseed runs as a logits processor of the V1 model runner. Seeded requests get "
-    "the same tokens as in later releases. Unseeded requests and log-probabilities stay vLLM's, and vLLM's own sampler "
-    "still runs, so a step is slower than without rowseed."
-)
 _HOOKS = {
     "vllm.engine.arg_utils:EngineArgs.create_model_config": "self",
     "vllm.sampling_params:SamplingParams.eos_token_id": None,
 }
-_UNSEEDED = SamplingParams(seed=0, temperature=0)  # the cheapest draw, since its token is not used
 
 
 def install() -> None:
@@ -62,36 +56,20 @@ def _ours(processors: Any) -> "RowseedProcessor | None":
     return next((last for last in processors.non_argmax_invariant[-1:] if isinstance(last, RowseedProcessor)), None)
 
 
-def _translated(params: Any) -> SamplingParams:
-    if params.seed is None:
-        return _UNSEEDED
-    names = ("seed", "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
-    same = {name: getattr(params, name) for name in names}
-    return SamplingParams(**same, top_k=max(params.top_k, 0), filter_order=filter_order(FILTER_ORDER))
-
-
 class _Request(NamedTuple):
-    params: SamplingParams
+    params: SamplingParams  # IDLE for an unseeded request, whose token is left to vLLM
     end_token: int
     prompt: list[int]
     output: list[int]  # vLLM's own list, which grows
 
-    @property
-    def is_penalised(self) -> bool:
-        params = self.params
-        return bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
-
 
 class RowseedProcessor(LogitsProcessor):
-    @classmethod
-    def validate_params(cls, sampling_params: Any) -> None:
-        _translated(sampling_params)  # here it fails one request; in a worker it would stop the engine
-
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self.device, self.pins = device, is_pin_memory
         self.mode: str = vllm_config.model_config.logprobs_mode
         self.by_row: dict[int, _Request] = {}
-        self.batch: SamplingBatch | None = None  # None while no request is seeded
+        self.slots = Slots(vllm_config.scheduler_config.max_num_seqs, device)  # a row's slot has its number
+        self.seeded = self._table([()])[0]
         self.reported: Tensor | None = None
         if self.mode.startswith("processed"):
             require_hooks("vllm", TESTED, {"vllm.v1.sample.sampler:Sampler.sample": None})
@@ -108,7 +86,8 @@ class RowseedProcessor(LogitsProcessor):
         for row in batch_update.removed:
             self.by_row.pop(row, None)
         for row, params, prompt, output in batch_update.added:
-            self.by_row[row] = _Request(_translated(params), end_token(params), prompt, output)
+            ours = IDLE if params.seed is None else translated(params, params.seed, None)  # vLLM has added the bias
+            self.by_row[row] = _Request(ours, end_token(params), prompt, output)
         for source, target, direction in batch_update.moved:
             moved = self.by_row.pop(source)
             if direction == MoveDirectionality.SWAP:
@@ -116,28 +95,24 @@ class RowseedProcessor(LogitsProcessor):
             self.by_row[target] = moved
 
         self.requests = requests = [self.by_row[row] for row in range(batch_update.batch_size)]
-        self.batch = None
-        if seeded := [row for row, request in enumerate(requests) if request.params is not _UNSEEDED]:
-            self.batch = SamplingBatch([request.params for request in requests], self.device, max_logit_bias=0)
-            self.seeded = self._table([seeded])[0]
-            self.end_tokens = self._table([[request.end_token for request in requests]])[0]
-            self.prompts = self._table([r.prompt if r.params.repetition_penalty != 1 else () for r in requests])
+        for row, request in enumerate(requests):
+            self.slots.assign(row, request.params)
+        self.slots.keep_only(range(len(requests)))
+        self.seeded = self._table([[row for row, request in enumerate(requests) if request.params is not IDLE]])[0]
+        self.rows, self.end_tokens = self._table([range(len(requests)), [request.end_token for request in requests]])
+        self.prompts = self._table([r.prompt if row in self.slots.needs else () for row, r in enumerate(requests)])
 
     def apply(self, logits: Tensor) -> Tensor:
-        if self.batch is None:
+        if not len(seeded := self.seeded):
             return logits
-        requests, seeded = self.requests, self.seeded
-        outputs = self._table([request.output if request.is_penalised else () for request in requests])
+        requests, batch = self.requests, self.slots.batch
+        outputs = self._table([r.output if row in self.slots.needs else () for row, r in enumerate(requests)])
         offsets = self._table([[len(request.prompt) + len(request.output) for request in requests]])[0]
-        tokens = self.batch.sample(logits, offsets, history=rowseed.History(self.prompts, outputs))
-        tokens = torch.where(tokens == rowseed.NO_TOKEN, self.end_tokens, tokens)
+        history = History(self.prompts, outputs)
+        tokens = or_end_token(batch.sample(logits, offsets, self.rows, history=history), self.end_tokens)
 
         if self.mode.startswith("processed"):
-            settings = self.batch._before_the_draw(logits, self.prompts, outputs, offsets)
-            del settings["seed"], settings["offset"]
-            # vLLM reports a greedy request's scores unscaled, and has already turned its filters off.
-            settings["temperature"] = torch.where(settings["temperature"] < GREEDY_BELOW, 1.0, settings["temperature"])
-            scaled = (rowseed.filter_logits(**settings) / settings["temperature"][:, None])[seeded]
+            scaled = batch.processed_logits(logits, offsets, self.rows, history=history)[seeded]
             if self.mode == "processed_logprobs":
                 scaled = scaled.log_softmax(-1).nan_to_num_(-torch.inf, None, -torch.inf)  # JSON has no NaN
             self.reported = scaled
@@ -145,7 +120,7 @@ class RowseedProcessor(LogitsProcessor):
 
     def _table(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """The rows on the device, padded with -1. The copy does not wait for the forward pass."""
-        table = torch.full((len(rows), max(map(len, rows))), -1, device="cpu", pin_memory=self.pins)
+        table = torch.full((len(rows), max(map(len, rows), default=0)), -1, device="cpu", pin_memory=self.pins)
         for line, row in zip(np.asarray(table), rows, strict=True):
             line[: len(row)] = row
         return table.to(self.device, non_blocking=True)
