@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
 
-.PHONY: gpu-report gpu-peers wheel demo test test-quick test-whole test-statistics fuzz test-engines lint install
+.PHONY: gpu-report gpu-peers wheel demo test test-quick test-whole test-statistics fuzz test-engines check-hosts lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ test-engines: $(VENV)/.dev
 	failed=; for engine in $(ENGINES); do \
 	  WHEEL=$$(ls build/wheel/*.whl) PYTHON=$(PYTHON) tests/engines/run.sh $$engine || failed="$$failed $$engine"; \
 	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
+
+check-hosts: $(VENV)/.installed
+	$(BIN)/python tests/engines/check_hosts.py $(HOSTS)
 
 # It has no network to install from, so it uses PYTHON's own packages. See docs/gpu.md.
 gpu-report: $(if $(REHEARSAL),$(VENV)/.dev)

@@ -1,17 +1,19 @@
 """What every serving engine must do with rowseed turned on.
 
 A subclass supplies the fixture `engine`, with `run(requests, length, **options)`, which returns each sample's tokens,
-`regex(pattern)`, the options for structured output, and `scored`, as in `assert_one_log_probability`.
+`regex(pattern)`, the options for structured output, `extra(settings)`, those for rowseed's own settings,
+and `scored`, as in `assert_one_log_probability`.
 """
 
 import dataclasses
 import random
 import re
 
+import pytest
 import torch
 import xgrammar
 from engines import workload
-from engines.workload import END, LENGTH, all_requests, expected, movable_requests, on_transformers
+from engines.workload import END, LENGTH, all_requests, expected, movable_requests, on_transformers, with_other_samplers
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import rowseed
@@ -80,6 +82,25 @@ class Contract:
     def test_a_batch_gives_the_tokens_of_each_request_alone_and_of_transformers(self, engine):
         requests = all_requests()
         assert engine.run(requests) == expected(requests) == on_transformers(requests)
+
+    def test_the_other_samplers_give_the_tokens_of_transformers(self, engine):
+        requests = [*with_other_samplers(), all_requests()[0]]
+        assert engine.run(requests, 16) == expected(requests, 16) == on_transformers(requests, 16)
+        off = rowseed.SamplingParams()
+        for request in requests[:-1]:  # the extra settings count
+            plain = request.changed(**{name: getattr(off, name) for name in workload.extra_settings(request.params)})
+            assert expected([plain], 16) != expected([request], 16)
+
+    def test_an_unseeded_request_has_the_other_samplers_too(self, engine):
+        request = dataclasses.replace(with_other_samplers()[1], seeded=False)
+        [tokens] = engine.run([request], 3, **engine.extra({"no_repeat_ngram_size": 1}))
+        assert len({*tokens} - {*request.prompt}) == len(tokens)
+
+    def test_a_bad_extra_setting_fails_only_its_request(self, engine):
+        requests = all_requests()[:1]
+        with pytest.raises(Exception, match="xtc_probability must be between 0 and 1"):
+            engine.run(requests, 2, **engine.extra({"xtc_probability": 2}))
+        assert engine.run(requests, 2) == expected(requests, 2)
 
     def test_shuffled_among_unseeded_requests(self, engine):
         strangers = [unseeded(), unseeded(), unseeded(temperature=2.0, top_k=100), unseeded(temperature=0)]

@@ -26,6 +26,22 @@ _MOVABLE = [
     ("It is what it is, and it is", dict(seed=9, top_p=0.95, repetition_penalty=1.3, logit_bias={262: 3, 11: -20})),
 ]
 _COUNTING = ("A list of words:", dict(seed=10, temperature=0.5, frequency_penalty=0.8, presence_penalty=0.4))
+# The samplers that the engines lack, by the settings of their own requests and the extra ones. The prompts repeat
+# themselves, so that DRY has work and drafts are found.
+_WITH_OTHER_SAMPLERS = [
+    (
+        "red green blue, red green blue, red green",
+        dict(seed=11, temperature=0.8, repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.1),
+        dict(dry_multiplier=0.8, dry_breakers=(11,), xtc_probability=0.5),
+    ),
+    (
+        "one two three one two three one two",
+        dict(seed=12, temperature=0.7, top_k=20, presence_penalty=0.5),
+        dict(no_repeat_ngram_size=4, typical_p=0.9, samplers=("top_k", "typical", "temperature", "penalties")),
+    ),
+    ("to be or not to be or not to be or", dict(seed=13, temperature=1.4), dict(dynatemp_range=0.9, top_n_sigma=1.5)),
+]
+_EXTRA_NAMES = {name for _, _, extra in _WITH_OTHER_SAMPLERS for name in extra}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +82,17 @@ def all_requests():
     return [*movable_requests(), request(_COUNTING[0], **_COUNTING[1])]
 
 
+def with_other_samplers():
+    return [request(text, **own, **extra) for text, own, extra in _WITH_OTHER_SAMPLERS]
+
+
+def extra_settings(params):
+    """For `vllm_xargs` or `custom_params`, as JSON has them."""
+    off = SamplingParams()
+    given = {name: getattr(params, name) for name in _EXTRA_NAMES if getattr(params, name) != getattr(off, name)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()} or None
+
+
 def settings(params):
     return {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p", "filter_order")}
 
@@ -97,6 +124,10 @@ def processed(request, output, logits, filtered):
 def draw(request, output, logits, allowed=None):
     """The token that follows `output`, from the model's [1, V] logits."""
     offset = len(request.prompt) + len(output)
+    if extra_settings(request.params):
+        history = rowseed.History(torch.tensor([request.prompt]), torch.tensor([output], dtype=torch.int64))
+        batch = rowseed.SamplingBatch([request.params], "cpu")
+        return batch.sample(logits, offset, history=history, allowed=allowed, backend="torch").item()
     scores = penalised(request, output, logits)
     return rowseed.sample(scores, request.params.seed, offset, allowed=allowed, **settings(request.params)).item()
 

@@ -33,18 +33,40 @@ def filter_order(engine_default: str) -> Any:
     return order
 
 
+def fits(expected: str, parameters: Mapping[str, bool]) -> bool:
+    """Whether a function's parameters, each with whether it is required, are those that `expected` names.
+
+    "a b" is for a function that rowseed calls: it starts with those two, and any more are optional. "a b ... c" is for
+    one that rowseed hooks: it starts with those two, has a `c`, and may have any others, which the hook passes on.
+    """
+    first, dots, by_name = (part.split() for part in expected.partition("..."))
+    names = list(parameters)
+    if names[: len(first)] != first or not {*by_name} <= {*names}:
+        return False
+    return bool(dots) or not any(parameters[name] for name in names[len(first) :])
+
+
 def require_hooks(package: str, tested: str, hooks: Mapping[str, str | None]) -> None:
-    """Fails unless each "module:attribute" exists, with exactly the given parameters where they are given."""
+    """Fails unless each "module:attribute" exists, with parameters that fit where they are given."""
     for name, expected in hooks.items():
         try:
             hook = pkgutil.resolve_name(name)
         except (ImportError, AttributeError) as error:
             problem = f"{name} is missing ({error})"
         else:
-            if expected is None or list(inspect.signature(hook).parameters) == expected.split():
+            if expected is None or fits(expected, _parameters(hook)):
                 continue
             problem = f"{name} has other parameters than ({', '.join(expected.split())})"
         raise moved_hook(package, tested, problem)
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, bool]:
+    named = [
+        it
+        for it in inspect.signature(function).parameters.values()
+        if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
+    ]
+    return {it.name: it.default is it.empty for it in named}
 
 
 def moved_hook(package: str, tested: str, problem: str) -> RuntimeError:

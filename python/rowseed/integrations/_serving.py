@@ -1,6 +1,6 @@
 """What the serving engines share: their requests as `SamplingParams`, and the slots that hold those."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,15 +8,37 @@ import torch
 from rowseed import SamplingBatch, SamplingParams
 from rowseed._core.requests import Need
 from rowseed._requests.plan import plan_of
+from rowseed._requests.samplers import FIELDS
+
+from ._hooks import filter_order
 
 IDLE = SamplingParams(seed=0, temperature=0)  # for a slot with no request: the cheapest draw
 _SAME_NAMES = "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"
+# The field that each name of a setting stands for, and the fields that the engines' own requests have.
+_FIELD_OF = {name: own for own, field in FIELDS.items() for name in (own, *field.elsewhere)}
+_THEIRS = {*_SAME_NAMES, "seed", "top_k", "logit_bias", "min_tokens", "end_tokens"}
 
 
-def translated(theirs: Any, **settings: Any) -> SamplingParams:
+def other_settings(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    """rowseed's keys among a request's `vllm_xargs` or `custom_params`. The rest may be a custom processor's."""
+    return {name: value for name, value in (extra or {}).items() if name in _FIELD_OF and value is not None}
+
+
+def translated(theirs: Any, settings: dict[str, Any], extra: Any, order: str, *, is_greedy: bool) -> SamplingParams:
     """`theirs` is the engine's own `SamplingParams`, and `settings` are those that it spells in another way."""
+    others = other_settings(extra)
+    fields = {_FIELD_OF[name] for name in others}
+    if misplaced := [name for name in others if _FIELD_OF[name] in _THEIRS]:
+        raise ValueError(
+            f"{misplaced[0]} is a setting of the engine's own request: give it there, not among the extra ones"
+        )
+    if is_greedy and any(value for name, value in others.items() if _FIELD_OF[name] in ("samplers", "dynatemp_range")):
+        raise ValueError("the engine drops a greedy request's filters, so it cannot have samplers or dynatemp_range")
+    settings = settings | {name: getattr(theirs, name) for name in _SAME_NAMES}
+    if not fields & {"samplers", "filter_order"}:
+        settings["filter_order"] = filter_order(order)
     try:
-        return SamplingParams(**{name: getattr(theirs, name) for name in _SAME_NAMES}, **settings)
+        return SamplingParams.from_openai(others, **settings) if others else SamplingParams(**settings)
     except TypeError as error:  # the engines take only a ValueError for a bad request
         raise ValueError(str(error)) from None
 
@@ -26,9 +48,11 @@ def needs(params: SamplingParams) -> int:
     return plan_of(params).work.needs
 
 
-def refuse_hidden_prompt(params: SamplingParams) -> None:
-    """For a prompt that came as embeddings. The engines make up its ids."""
-    if params.repetition_penalty != 1 or params.penalty_last_n or needs(params) & Need.REPEATS:
+def check_request(params: SamplingParams, vocab_size: int, *, has_embeddings: bool) -> None:
+    if params.dry_breakers and params.dry_breakers[-1] >= vocab_size:
+        raise ValueError(f"dry_breakers must be ids below {vocab_size}, got {params.dry_breakers[-1]}")
+    # The engines make up the ids of a prompt that came as embeddings.
+    if has_embeddings and (params.repetition_penalty != 1 or params.penalty_last_n or needs(params) & Need.REPEATS):
         raise ValueError("a repetition penalty, DRY or a ban on n-grams needs the prompt's ids, not its embeddings")
 
 

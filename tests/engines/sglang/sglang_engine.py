@@ -26,6 +26,7 @@ def params(request, length=workload.LENGTH, **options):
         "sampling_seed": request.params.seed if request.seeded else None,
         "logit_bias": {str(token): value for token, value in request.params.logit_bias} or None,
         "max_new_tokens": length,
+        "custom_params": workload.extra_settings(request.params),
         **options,
     }
 
@@ -59,6 +60,9 @@ class Engine:
 
     def regex(self, pattern):
         return {"regex": pattern}
+
+    def extra(self, settings):
+        return {"custom_params": settings}
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import stand_in_kernels
 import torch
 from engines import workload
 from engines.contract import assert_follows_pattern, assert_scores
-from engines.workload import all_requests, expected
+from engines.workload import all_requests, expected, with_other_samplers
 from safetensors.torch import save_file
 from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.entrypoints.engine import Engine
@@ -35,7 +35,7 @@ def tokens_with_some_drafts_accepted(engine, schedule, requests, **options):
 
 def without_min_p():
     """SGLang refuses it with any speculation."""
-    return [request.changed(min_p=0) for request in all_requests()]
+    return [request.changed(min_p=0) for request in [*all_requests(), *with_other_samplers()]]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -43,7 +43,7 @@ def test_ngram(schedule):
     requests = without_min_p()
     with started(speculative_algorithm="NGRAM", speculative_num_draft_tokens=5, **schedule) as engine:
         assert tokens_with_some_drafts_accepted(engine, schedule, requests) == expected(requests)
-        for request, (tokens, reported) in zip(requests[5:], engine.scores(requests[5:]), strict=True):
+        for request, (tokens, reported) in zip(requests[5:10], engine.scores(requests[5:10]), strict=True):
             assert_scores(request, tokens, reported, processed=True)
         assert_follows_pattern(engine, requests[3:6])
 

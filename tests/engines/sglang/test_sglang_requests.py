@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sglang_engine
+import torch
 from engines import workload
 from engines.contract import Contract, assert_kept_sets, assert_scores
 from engines.workload import END, MODEL, all_requests, expected
@@ -14,6 +15,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from sglang_engine import params
 
+import rowseed
 from rowseed._cli import main
 
 
@@ -41,6 +43,20 @@ def test_a_request_that_only_scores_gets_the_same_alone_as_beside_another(engine
         result = engine.generate(requests, settings, return_logprob=True, token_ids_logprob=[11, 318])[0]
         [scores] = result["meta_info"]["output_token_ids_logprobs"]
         assert [score for score, _, _ in scores] == pytest.approx(wanted[0, [11, 318]].tolist(), abs=1e-3)
+
+
+def test_the_other_samplers_log_probabilities_are_the_step_s(engine):
+    requests = workload.with_other_samplers()
+    results = engine.generate(requests, [params(request, 1) for request in requests], return_logprob=True)
+    for request, result in zip(requests, results, strict=True):
+        history = rowseed.History(torch.tensor([request.prompt]), torch.tensor([[-1]]))
+        wanted = rowseed.SamplingBatch([request.params], "cpu").sample_with_logprobs(
+            workload.logits_before(request, [0]), len(request.prompt), history=history, mode="scaled"
+        )
+        [(score, token, _)] = result["meta_info"]["output_token_logprobs"]
+        assert (token, score) == (wanted.tokens.item(), pytest.approx(wanted.logprobs.item(), abs=1e-2))
+    with pytest.raises(ValueError, match="token_ids_logprob cannot go with dynatemp_range"):
+        list(engine.scores(requests[2:]))
 
 
 def test_a_long_bias_and_min_new_tokens(engine):

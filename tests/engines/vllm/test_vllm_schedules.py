@@ -6,7 +6,7 @@ A start is slow, so these engines also share out vLLM's other log-probability mo
 import pytest
 from engines import workload
 from engines.contract import assert_follows_pattern, unseeded
-from engines.workload import all_requests, expected
+from engines.workload import all_requests, expected, with_other_samplers
 from vllm_engine import CONFIRMED, NGRAM_DRAFTS, allow_async_scheduling, assert_logprobs_mode, logged, reported, started
 
 
@@ -36,6 +36,14 @@ def test_ngram_drafts_and_processed_logprobs():
         assert 0 < engine.count("spec_decode_num_accepted_tokens") < engine.count("spec_decode_num_draft_tokens")
         assert_same_tokens(engine)
         assert_follows_pattern(engine)
+
+
+def test_drafts_with_the_other_samplers_and_penalties():
+    """A history has the drafts before it, so the penalties on a drafted repeat decide whether the next is accepted."""
+    requests = [*with_other_samplers(), all_requests()[6].changed(frequency_penalty=0.7)]
+    with started(speculative_config=NGRAM_DRAFTS) as engine:
+        assert engine.run(requests, 16) == expected(requests, 16)
+        assert 0 < engine.count("spec_decode_num_accepted_tokens") < engine.count("spec_decode_num_draft_tokens")
 
 
 @pytest.mark.parametrize("drafter", [None, workload.MODEL])

@@ -13,7 +13,7 @@ import openai
 import pytest
 from engines import workload
 from engines.contract import unseeded
-from engines.workload import all_requests, expected
+from engines.workload import all_requests, expected, on_transformers, with_other_samplers
 from vllm_engine import ARGUMENTS, sampling_arguments
 
 from rowseed._cli import main
@@ -51,6 +51,7 @@ def wait_for(client, server):
 def complete(client, request, length=workload.LENGTH, **options):
     settings = sampling_arguments(request, length)
     seed = settings.pop("seed")
+    settings["vllm_xargs"] = options.pop("vllm_xargs", workload.extra_settings(request.params))
     return client.completions.create(
         model=workload.MODEL, prompt=list(request.prompt), seed=seed, extra_body=settings, **options
     )
@@ -68,6 +69,15 @@ def test_a_seed_gives_the_same_completion_alone_and_under_load(client):
         answers = list(pool.map(lambda request: complete(client, request).choices[0].text, load))
     assert answers[::2] == texts(requests)
     assert len(set(answers[1::2])) == len(requests)
+
+
+def test_vllm_xargs_give_the_tokens_of_transformers_and_a_bad_one_is_named(client):
+    requests = with_other_samplers()
+    with pytest.raises(openai.BadRequestError, match="dry_base must be at least 1"):
+        complete(client, requests[0], vllm_xargs={"dry_base": 0.5})
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda request: complete(client, request, 16).choices[0].text, requests))
+    assert answers == workload.tokenizer().batch_decode(on_transformers(requests, 16), skip_special_tokens=True)
 
 
 def test_several_streamed_samples(client):

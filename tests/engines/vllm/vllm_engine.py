@@ -35,6 +35,7 @@ def sampling_arguments(request, length=workload.LENGTH):
 
 
 def params(request, length=workload.LENGTH, **options):
+    options = {"extra_args": workload.extra_settings(request.params), **options}
     return vllm.SamplingParams(**sampling_arguments(request, length), **options)
 
 
@@ -71,6 +72,9 @@ class Engine:
 
     def regex(self, pattern):
         return {"structured_outputs": StructuredOutputsParams(regex=pattern)}
+
+    def extra(self, settings):
+        return {"extra_args": settings}
 
     def count(self, name):
         return sum(metric.value for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}")

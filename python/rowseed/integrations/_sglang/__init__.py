@@ -8,7 +8,6 @@ from typing import Any
 
 from rowseed import SamplingParams
 from rowseed.integrations import _serving
-from rowseed.integrations._hooks import filter_order
 
 TESTED = "1.0.1"
 FILTER_ORDER = "joint"  # that of SGLang's own sampler
@@ -19,4 +18,5 @@ def translated(params: Any, seed: int) -> SamplingParams:
     """SGLang has already spelled a greedy request as temperature 1 with top-k 1."""
     top_k = 0 if params.top_k == _TOP_K_ALL else params.top_k
     bias = {int(token): value for token, value in (params.logit_bias or {}).items()}
-    return _serving.translated(params, seed=seed, top_k=top_k, logit_bias=bias, filter_order=filter_order(FILTER_ORDER))
+    settings, is_greedy = {"seed": seed, "top_k": top_k, "logit_bias": bias}, top_k == 1 and params.temperature == 1
+    return _serving.translated(params, settings, params.custom_params, FILTER_ORDER, is_greedy=is_greedy)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rowseed import derive_seed
+from rowseed._core.requests import Need
 from rowseed.integrations._hooks import around, filter_order, require_hooks, turned_on
-from rowseed.integrations._serving import refuse_hidden_prompt
+from rowseed.integrations._serving import check_request, needs
 
 from . import FILTER_ORDER, TESTED, translated
 
@@ -14,44 +15,42 @@ _SAMPLER = "sglang.srt.layers.sampler"
 _SAMPLING = "sglang.srt.sampling"
 _LOGPROBS = "sglang.srt.layers.logprob_processor"
 _HOOKS = {
-    "sglang.srt.entrypoints.engine:Engine._set_startup_time": "set_startup_time scheduler_init_result startup_tic",
-    "sglang.srt.managers.data_parallel_controller:DataParallelController.get_init_info": "self",
-    "sglang.srt.managers.scheduler:Scheduler.get_init_info": "self",
-    "sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object": "self obj input_text input_ids "
-    "input_embeds mm_inputs token_type_ids",
-    "sglang.srt.model_executor.model_runner:ModelRunner.initialize": "self",
-    "sglang.srt.server_args:ServerArgs.check_server_args": "self",
+    "sglang.srt.entrypoints.engine:Engine._set_startup_time": "set_startup_time scheduler_init_result ...",
+    "sglang.srt.managers.data_parallel_controller:DataParallelController.get_init_info": "self ...",
+    "sglang.srt.managers.scheduler:Scheduler.get_init_info": "self ...",
+    "sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object": "self ...",
+    "sglang.srt.model_executor.model_runner:ModelRunner.initialize": "self ...",
+    "sglang.srt.server_args:ServerArgs.check_server_args": "self ...",
     "sglang.srt.arg_groups.validation_hook:resolving_view": None,
     f"{_SAMPLER}:BUILT_IN_SAMPLING_BACKENDS": None,
     f"{_SAMPLER}:SGLANG_RETURN_ORIGINAL_LOGPROB": None,
     f"{_SAMPLER}:register_sampler_backend": "backend factory",
     f"{_SAMPLER}:_SamplingMaskCapture": "weights token_ids selected_weight batch_rows",
     f"{_SAMPLER}:Sampler.forward": "self logits_output sampling_info return_logprob top_logprobs_nums "
-    "token_ids_logprobs positions logprob_logits",
+    "token_ids_logprobs positions ...",
     f"{_SAMPLER}:Sampler._sync_token_ids_across_tp": "self batch_next_token_ids sampling_info",
     f"{_SAMPLER}:Sampler._build_sampling_mask_output": "self batch_next_token_ids sampling_mask_capture "
     "support_capture_indices",
     f"{_SAMPLER}:Sampler.compute_logprobs_only": "self logits_output top_logprobs_nums token_ids_logprobs "
-    "preprocess_fn",
+    "... preprocess_fn",
     f"{_LOGPROBS}:_drop_token_id_rows": "token_ids_logprobs",
-    f"{_LOGPROBS}:compute_row_log_normalizer": "logits",
+    f"{_LOGPROBS}:compute_row_log_normalizer": "logits ...",
     f"{_LOGPROBS}:InputLogprobProcessor": None,
     "sglang.srt.layers.logsumexp:FUSED_TOPK_MAX_K": None,
     "sglang.srt.speculative.eagle_utils:sampling_argmax": None,
-    "sglang.srt.speculative.eagle_utils:_tree_accept": "verify_input batch logits_output next_token_logits vocab_shard "
-    "sampling_info candidates uno_target_max_top_k watermark simulated_acc_len simulated_acc_len_rng "
-    "sparse_bonus_argmax local_keys",
+    "sglang.srt.speculative.eagle_utils:_tree_accept": "... verify_input batch logits_output next_token_logits "
+    "sampling_info",
     "sglang.srt.utils:kill_process_tree": None,
     "sglang.srt.utils.device:async_h2d_tensor": "tensor device",
     f"{_SAMPLING}.penalties:_MIN_NEW_TOKENS": None,
     f"{_SAMPLING}.penalties:_tree_parents": "next_child next_sibling",
-    f"{_SAMPLING}.penalties:PenaltyRows": "pool batch_size rows penalty_indices kinds",
-    f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo.set_launch_state": "self reqs rows num_prefill_rows",
-    f"{_SAMPLING}.sampling_params:SamplingParams.for_sample": "self sample_index",
-    f"{_SAMPLING}.sampling_params_pool:_any_row_with_seed": "has_seed top_ks",
+    f"{_SAMPLING}.penalties:PenaltyRows": "... kinds",
+    f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo.set_launch_state": "self reqs rows ... num_prefill_rows",
+    f"{_SAMPLING}.sampling_params:SamplingParams.for_sample": "self sample_index ...",
+    f"{_SAMPLING}.sampling_params_pool:_any_row_with_seed": None,
     f"{_SAMPLING}.sampling_params_pool:_deterministic": "",
     f"{_SAMPLING}.sampling_params_pool:_seed": "req deterministic",
-    f"{_SAMPLING}.verify_accept:TreeAccept.compute_logprobs": "self batch logits_output",
+    f"{_SAMPLING}.verify_accept:TreeAccept.compute_logprobs": None,
 }
 
 # Each of these picks tokens, or reports their log-probabilities, without asking the sampler.
@@ -86,37 +85,44 @@ def _install() -> None:
 
     from . import logprobs, requests, sampler, workers
 
-    SamplingParams.for_sample = _with_derived_seed
+    around(SamplingParams, "for_sample")(_with_derived_seed)
     around(ServerArgs, "check_server_args")(_before_launch)
     around(TokenizerManager, "_create_tokenized_object")(_check_request)
     for part in requests, sampler, logprobs, workers:
         part.install()
 
 
-def _with_derived_seed(params: Any, sample_index: int) -> Any:
-    child = copy.copy(params)
+def _with_derived_seed(
+    for_sample: Callable[..., Any], params: Any, sample_index: int, *args: Any, **kwargs: Any
+) -> Any:
+    child = copy.copy(for_sample(params, sample_index, *args, **kwargs))
     if params.sampling_seed is not None:
         child.sampling_seed = derive_seed(params.sampling_seed, sample_index)
     return child
 
 
-def _check_request(tokenize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _check_request(tokenize: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
     """Here a ValueError fails one request. In a scheduler it would stop the engine."""
-    request = tokenize(*args, **kwargs)
+    request = tokenize(manager, *args, **kwargs)
     params = translated(request.sampling_params, 0)
-    if getattr(request, "input_embeds", None) is not None:
-        refuse_hidden_prompt(params)
+    has_embeddings = getattr(request, "input_embeds", None) is not None
+    check_request(params, manager.model_config.vocab_size, has_embeddings=has_embeddings)
+    # Only the drawn and the best tokens can be scored at a temperature that depends on the filters before it.
+    if getattr(request, "token_ids_logprob", None) and (params.dynatemp_range or needs(params) & Need.LATE_EDITS):
+        raise ValueError(
+            "token_ids_logprob cannot go with dynatemp_range, or a penalty after a filter or the temperature"
+        )
     return request
 
 
-def _before_launch(check: Callable[..., None], server_args: Any) -> None:
+def _before_launch(check: Callable[..., None], server_args: Any, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.arg_groups.validation_hook import resolving_view
 
     from .workers import load_in_ray_actors
 
     if refused := ", ".join(_out_of_reach(resolving_view(server_args))):
         raise ValueError(f"rowseed's sampler cannot serve {refused}. Drop that, or unset ROWSEED_SAMPLER.")
-    check(server_args)
+    check(server_args, *args, **kwargs)
     load_in_ray_actors()
 
 

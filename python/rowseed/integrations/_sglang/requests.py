@@ -18,7 +18,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.utils.device import async_h2d_tensor
 from torch import Tensor
 
-from rowseed import History
+from rowseed import History, SamplingParams
 from rowseed.integrations._hooks import around
 from rowseed.integrations._serving import IDLE, Slots
 
@@ -115,8 +115,7 @@ class Requests:
         seed = sampling_params_pool._seed(req, sampling_params_pool._deterministic())  # the same on every rank
         self.slot_of[req] = slot
         self.slots.assign(slot, params := translated(req.sampling_params, seed))
-        is_scored = req.return_logprob and slot in self.slots.needs
-        self.edits.assign(slot, dataclasses.replace(params, temperature=0, dynatemp_range=0) if is_scored else IDLE)
+        self.edits.assign(slot, _greedy(params) if req.return_logprob and slot in self.slots.needs else IDLE)
         if slot in self.slots.needs:
             sent = self.sent([len(req.origin_input_ids), *req.origin_input_ids, *req.output_ids])
             self._make_room(len(sent))
@@ -132,6 +131,11 @@ class Requests:
     def sent(self, values: list[int]) -> Tensor:
         sent: Tensor = async_h2d_tensor(torch.tensor(values, dtype=torch.int32, device="cpu"), self.device)
         return sent
+
+
+def _greedy(params: SamplingParams) -> SamplingParams:
+    order = None if params.samplers is None else tuple(dict.fromkeys([*params.samplers, "temperature"]))
+    return dataclasses.replace(params, temperature=0, dynatemp_range=0, samplers=order)
 
 
 _requests_on = functools.cache(Requests)

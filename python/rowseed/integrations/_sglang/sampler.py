@@ -27,7 +27,7 @@ def install() -> None:
     for backend in engine.BUILT_IN_SAMPLING_BACKENDS:
         engine.register_sampler_backend(backend, RowseedSampler)
     around(eagle_utils, "_tree_accept")(_accept_drawn_tokens)
-    eagle_utils.sampling_argmax = lambda drawn: drawn[:, 0]  # only `_tree_accept` calls it
+    eagle_utils.sampling_argmax = lambda drawn, *args, **kwargs: drawn[:, 0]  # only `_tree_accept` calls it
 
 
 class RowseedSampler(engine.Sampler):

@@ -49,11 +49,11 @@ def load_in_ray_actors() -> None:
     launcher.SchedulerActor = ray.remote(SchedulerActor)
 
 
-def _warm_up_first(initialize: Callable[..., None], runner: Any) -> None:
+def _warm_up_first(initialize: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
     # SGLang's logits are float32 whatever the model's dtype.
     runner.rowseed_backend = warm_up(runner.device, dtype=torch.float32, vocab_size=runner.model_config.vocab_size)
     _store().set(_key(dist.get_rank()), "")
-    initialize(runner)
+    initialize(runner, *args, **kwargs)
 
 
 def _store() -> Any:
@@ -65,16 +65,16 @@ def _key(rank: int) -> str:
     return f"rowseed/{filter_order(FILTER_ORDER)}/{rank}"
 
 
-def _report(get_init_info: Callable[..., Any], scheduler: Any) -> Any:
+def _report(get_init_info: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     """A scheduler answers for the other nodes' too, which report to launchers of their own.
 
     All have set their keys by now, since they have agreed on the size of the cache.
     """
-    runner = scheduler.tp_worker.model_runner
+    info, runner = get_init_info(scheduler, *args, **kwargs), scheduler.tp_worker.model_runner
     keys = [_key(rank) for rank in range(dist.get_world_size())]
     if not isinstance(runner.sampler, RowseedSampler) or not _store().check(keys):
-        return get_init_info(scheduler)
-    return {**get_init_info(scheduler), "rowseed": [[runner.rowseed_backend, filter_order(FILTER_ORDER)]]}
+        return info
+    return {**info, "rowseed": [[runner.rowseed_backend, filter_order(FILTER_ORDER)]]}
 
 
 def _reports(infos: list[dict[str, Any]]) -> list[Any]:
@@ -82,11 +82,11 @@ def _reports(infos: list[dict[str, Any]]) -> list[Any]:
     return [report for info in infos for report in info.get("rowseed", [None])]
 
 
-def _pass_reports_on(get_init_info: Callable[..., Any], controller: Any) -> Any:
-    return {**get_init_info(controller), "rowseed": _reports(controller._scheduler_init_infos)}
+def _pass_reports_on(get_init_info: Callable[..., Any], controller: Any, *args: Any, **kwargs: Any) -> Any:
+    return {**get_init_info(controller, *args, **kwargs), "rowseed": _reports(controller._scheduler_init_infos)}
 
 
-def _confirm(set_startup_time: Callable[..., None], sink: Any, schedulers: Any, *rest: Any) -> None:
+def _confirm(set_startup_time: Callable[..., None], sink: Any, schedulers: Any, *args: Any, **kwargs: Any) -> None:
     reports, order = _reports(schedulers.scheduler_infos), filter_order(FILTER_ORDER)
     if not all(report and report[1] == order for report in reports):
         for pid in schedulers.all_child_pids:  # or they would hold their GPUs until this process ends
@@ -94,4 +94,4 @@ def _confirm(set_startup_time: Callable[..., None], sink: Any, schedulers: Any, 
         raise RuntimeError(UNCONFIRMED)
     backends = "/".join(sorted({backend for backend, _ in reports}))
     logging.getLogger("sglang.rowseed").info(CONFIRMED, backends, order)
-    set_startup_time(sink, schedulers, *rest)
+    set_startup_time(sink, schedulers, *args, **kwargs)

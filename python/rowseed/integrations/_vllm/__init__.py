@@ -4,15 +4,14 @@ from typing import Any
 
 from rowseed import SamplingParams
 from rowseed.integrations import _serving
-from rowseed.integrations._hooks import filter_order
 
 TESTED = "0.19.1 and 0.36.0"
 FILTER_ORDER = "min_p_first"  # that of vLLM's own sampler
 
 
 def translated(params: Any, seed: int | None, logit_bias: Any) -> SamplingParams:
-    order = filter_order(FILTER_ORDER)
-    return _serving.translated(params, seed=seed, top_k=max(params.top_k, 0), logit_bias=logit_bias, filter_order=order)
+    settings = {"seed": seed, "top_k": max(params.top_k, 0), "logit_bias": logit_bias}
+    return _serving.translated(params, settings, params.extra_args, FILTER_ORDER, is_greedy=params.temperature == 0)
 
 
 def end_token(params: Any) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from rowseed import derive_seed, warm_up
 from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, around, filter_order, require_hooks, turned_on
-from rowseed.integrations._serving import refuse_hidden_prompt
+from rowseed.integrations._serving import check_request, other_settings
 
 from . import FILTER_ORDER, TESTED, translated
 
@@ -22,13 +22,13 @@ _MOST_BIASED_TOKENS = 1024  # vLLM's own limit from 0.34. Each slot gets room fo
 _HOOKS = {
     "vllm.envs:VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": None,
     "vllm.exceptions:VLLMValidationError": None,
-    "vllm.v1.engine.core_client:InprocClient.get_supported_tasks": "self",
-    "vllm.v1.engine.core_client:SyncMPClient.get_supported_tasks": "self",
-    "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async": "self",
-    "vllm.v1.engine.input_processor:InputProcessor.process_inputs": None,
-    "vllm.v1.engine.parallel_sampling:ParentRequest._get_child_sampling_params": "self index",
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self",
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config": "self kv_cache_configs",
+    "vllm.v1.engine.core_client:InprocClient.get_supported_tasks": "self ...",
+    "vllm.v1.engine.core_client:SyncMPClient.get_supported_tasks": "self ...",
+    "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async": "self ...",
+    "vllm.v1.engine.input_processor:InputProcessor.process_inputs": "self ...",
+    "vllm.v1.engine.parallel_sampling:ParentRequest._get_child_sampling_params": "self index ...",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self ...",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config": "self ...",
 }
 _GPU = "vllm.v1.worker.gpu"
 _STATES = f"{_GPU}.sample.states:SamplingStates"
@@ -39,16 +39,16 @@ _SAMPLER_HOOKS = {
     f"{_GPU}.model_runner:Sampler": None,
     f"{_GPU}.model_runner:RejectionSampler": None,
     f"{_GPU}.buffer_utils:UvaBackedTensor.copy_to_uva": None,
-    f"{_GPU}.sample.logprob:compute_token_logprobs": "logits token_ids",
+    f"{_GPU}.sample.logprob:compute_token_logprobs": "logits token_ids ...",
     f"{_STATES}.apply_temperature": None,
     f"{_STATES}.apply_min_p": None,
     f"{_STATES}.masks_logits": None,
-    f"{_SAMPLER}.add_request": "self req_idx sampling_params",
-    f"{_SAMPLER}.apply_staged_writes": "self",
-    f"{_SAMPLER}.apply_sampling_params": f"self logits {_LAYOUT} skip_top_k_top_p",
-    f"{_SAMPLER}.sample": f"self logits {_LAYOUT} return_logprobs",
+    f"{_SAMPLER}.add_request": "self req_idx sampling_params ...",
+    f"{_SAMPLER}.apply_staged_writes": "self ...",
+    f"{_SAMPLER}.apply_sampling_params": f"self logits {_LAYOUT} ... skip_top_k_top_p",
+    f"{_SAMPLER}.sample": f"self logits {_LAYOUT} ... return_logprobs",
     f"{_VERIFIER}._verify": "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
-    "idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np",
+    "idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np ...",
 }
 
 
@@ -93,33 +93,35 @@ def _send_settings_to_ray_actors() -> None:
     os.environ[name] = ",".join(dict.fromkeys([*prefixes, "ROWSEED_"]))
 
 
-def _check_request(process_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _check_request(process_inputs: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
     """Here an error fails one request. In a worker it would stop the engine."""
     from vllm.exceptions import VLLMValidationError
 
-    request = process_inputs(*args, **kwargs)
-    if (theirs := request.sampling_params) is not None:
-        try:
-            params = translated(theirs, theirs.seed, None if _uses_processor() else theirs.logit_bias)
-            if len(params.logit_bias) > _MOST_BIASED_TOKENS:
-                raise ValueError(f"logit_bias must have at most {_MOST_BIASED_TOKENS} tokens")
-            if request.prompt_embeds is not None:
-                refuse_hidden_prompt(params)
-        except ValueError as error:  # the server reports any other kind as its own failure, without the message
-            raise VLLMValidationError(str(error)) from None
+    request = process_inputs(processor, *args, **kwargs)
+    if (theirs := request.sampling_params) is None:
+        return request
+    try:
+        params = translated(theirs, theirs.seed, None if _uses_processor() else theirs.logit_bias)
+        check_request(params, processor.model_config.get_vocab_size(), has_embeddings=request.prompt_embeds is not None)
+        if len(params.logit_bias) > _MOST_BIASED_TOKENS:
+            raise ValueError(f"logit_bias must have at most {_MOST_BIASED_TOKENS} tokens")
+    except ValueError as error:  # the server reports any other kind as its own failure, without the message
+        raise VLLMValidationError(str(error)) from None
+    if _uses_processor() and other_settings(theirs.extra_args):  # without a seed, vLLM would draw and leave them out
+        theirs.seed = params.seed
     return request
 
 
-def _derive_child_seed(original: Callable[..., Any], parent: Any, index: int) -> Any:
-    child = original(parent, index)
+def _derive_child_seed(original: Callable[..., Any], parent: Any, index: int, *args: Any, **kwargs: Any) -> Any:
+    child = original(parent, index, *args, **kwargs)
     if parent.sampling_params.seed is not None:
         child.seed = derive_seed(parent.sampling_params.seed, index)
     return child
 
 
-def _prepare_worker(init_device: Callable[..., None], wrapper: Any) -> None:
+def _prepare_worker(init_device: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
     # Not in register(): the front end has no use for the model runner, and a platform's worker must import it first.
-    init_device(wrapper)
+    init_device(wrapper, *args, **kwargs)
     if not _uses_processor():
         require_hooks("vllm", TESTED, _SAMPLER_HOOKS)
         from . import sampler
@@ -133,7 +135,7 @@ def _prepare_worker(init_device: Callable[..., None], wrapper: Any) -> None:
             wrapper.rowseed_backend = warm_up(device, dtype=dtype, vocab_size=model.get_vocab_size())
 
 
-def _require_our_sampler(initialize: Callable[..., None], wrapper: Any, kv_cache_configs: Any) -> None:
+def _require_our_sampler(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
     runner = wrapper.worker.model_runner
     sampler = getattr(runner, "sampler", runner)  # None on pooling models and before the last pipeline stage
     if _uses_processor():
@@ -149,7 +151,7 @@ def _require_our_sampler(initialize: Callable[..., None], wrapper: Any, kv_cache
             f"rowseed cannot replace {type(sampler).__name__}, which this vLLM configuration samples with. "
             f"Unset ROWSEED_SAMPLER to use it. Tested versions: {TESTED}."
         )
-    initialize(wrapper, kv_cache_configs)
+    initialize(wrapper, *args, **kwargs)
 
 
 def _confirm(wrapper: Any, order: str) -> str | None:
@@ -160,13 +162,13 @@ def _confirm(wrapper: Any, order: str) -> str | None:
     return backend
 
 
-def _ask_workers(get_tasks: Callable[..., Any], client: Any) -> Any:
+def _ask_workers(get_tasks: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
     with _confirming() as backends:
         backends += client.collective_rpc("confirm_rowseed", args=(filter_order(FILTER_ORDER),))
-    return get_tasks(client)
+    return get_tasks(client, *args, **kwargs)
 
 
-async def _ask_workers_async(get_tasks: Callable[..., Any], client: Any) -> Any:
+async def _ask_workers_async(get_tasks: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
     async def ask() -> None:
         with _confirming() as backends:  # with data parallelism, a failure in any engine fails the call
             backends += await client.collective_rpc_async("confirm_rowseed", args=(filter_order(FILTER_ORDER),))
@@ -174,7 +176,7 @@ async def _ask_workers_async(get_tasks: Callable[..., Any], client: Any) -> Any:
     if not hasattr(client, "rowseed_asked"):  # a bare `AsyncLLM`'s first requests all come here, and share one answer
         client.rowseed_asked = asyncio.ensure_future(ask())
     await asyncio.shield(client.rowseed_asked)
-    return await get_tasks(client)
+    return await get_tasks(client, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from rowseed.integrations._serving import IDLE, Slots
 from . import TESTED, end_token, translated
 
 _HOOKS = {
-    "vllm.engine.arg_utils:EngineArgs.create_model_config": "self",
+    "vllm.engine.arg_utils:EngineArgs.create_model_config": "self ...",
     "vllm.sampling_params:SamplingParams.eos_token_id": None,
 }
 
@@ -35,9 +35,9 @@ def install() -> None:
     around(EngineArgs, "create_model_config")(_add_processor)
 
 
-def _add_processor(create: Callable[..., Any], args: Any) -> Any:
+def _add_processor(create: Callable[..., Any], args: Any, *rest: Any, **keywords: Any) -> Any:
     """In the config and not by an entry point, or async scheduling would not fill in the requests' latest tokens."""
-    model = create(args)
+    model = create(args, *rest, **keywords)
     if model.runner_type == "generate":
         # vLLM runs no custom processor on drafts, and shows none the length of a prompt that came as embeddings.
         if refused := [name for name in ("speculative_config", "enable_prompt_embeds") if getattr(args, name)]:
@@ -126,9 +126,11 @@ class RowseedProcessor(LogitsProcessor):
         return table.to(self.device, non_blocking=True)
 
 
-def _report_unforced(sample: Callable[..., Any], sampler: Any, logits: Tensor, metadata: Any, *rest: Any) -> Any:
+def _report_unforced(
+    sample: Callable[..., Any], sampler: Any, logits: Tensor, metadata: Any, *args: Any, **kwargs: Any
+) -> Any:
     """vLLM would report the forced rows, where the drawn token has all the probability."""
-    tokens, processed = sample(sampler, logits, metadata, *rest)
+    tokens, processed = sample(sampler, logits, metadata, *args, **kwargs)
     if (ours := _ours(metadata.logitsprocs)) is not None:
         reported, ours.reported = ours.reported, None
         if processed is not None and reported is not None:

@@ -4,6 +4,7 @@ Allowed tokens, `min_tokens`, bad words, grammars, custom processors and thinkin
 """
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from rowseed.integrations._serving import Slots
 from . import end_token, translated
 
 _FORCED = 1e9  # the logit with which a thinking budget forces its end marker
+# How many arguments describe a step's rows. A later release may have more, which are passed on.
+_LAYOUT_SIZE = list(inspect.signature(Sampler.apply_sampling_params).parameters).index("skip_top_k_top_p") - 2
 
 
 def install() -> None:
@@ -30,7 +33,7 @@ def install() -> None:
     logprob.compute_token_logprobs = prompt_logprob.compute_token_logprobs = _logprobs
 
 
-def _logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+def _logprobs(logits: Tensor, token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # vLLM's server cannot encode the NaN of a row with no token.
     return rowseed.logprobs(logits, token_ids).nan_to_num_(-torch.inf, None, -torch.inf)
 
@@ -64,7 +67,7 @@ class RowseedSampler(Sampler):
     ) -> tuple[Tensor, Tensor]:
         """Returns the tokens, and the logits that vLLM takes processed scores and kept sets from."""
         slots, _, idx_mapping_np, pos, _, _, seq_lens_np, *_ = layout
-        logits = self.apply_sampling_params(logits, *layout, skip_top_k_top_p=True)
+        logits = self.apply_sampling_params(logits, *layout[:_LAYOUT_SIZE], skip_top_k_top_p=True)
         batch, requests, offset, history = self.slots.batch, self.req_states, pos + 1, None
         if self.slots.reads_history():
             so_far = requests.all_token_ids.gpu[:, : seq_lens_np.max()]

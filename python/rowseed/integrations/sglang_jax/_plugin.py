@@ -12,16 +12,16 @@ _FILTER_ORDER = "joint"  # its own, anywhere but on a TPU
 _OPENAI = "sgl_jax.srt.entrypoints.openai"
 _BATCHES = "sgl_jax.srt.sampling.sampling_batch_info"
 _HOOKS = {
-    "sgl_jax.srt.entrypoints.engine:run_scheduler_process": "server_args port_args dp_rank pipe_writer",
-    f"{_OPENAI}.serving_chat:OpenAIServingChat._build_sampling_params": "self request stop tool_call_constraint",
-    f"{_OPENAI}.serving_completions:OpenAIServingCompletion._build_sampling_params": "self request",
+    "sgl_jax.srt.entrypoints.engine:run_scheduler_process": "server_args port_args dp_rank pipe_writer ...",
+    f"{_OPENAI}.serving_chat:OpenAIServingChat._build_sampling_params": "self request ...",
+    f"{_OPENAI}.serving_completions:OpenAIServingCompletion._build_sampling_params": "self request ...",
     "sgl_jax.srt.layers.sampler:Sampler.apply_penalties": "self logits sampling_metadata",
-    "sgl_jax.srt.managers.tokenizer_manager:TokenizerManager._send_one_request": "self obj tokenized_obj created_time",
-    "sgl_jax.srt.model_executor.model_runner:ModelRunner.sample": "self logits_output sampling_metadata positions",
-    f"{_BATCHES}:SamplingBatchInfo.from_schedule_batch": "batch vocab_size",
-    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch": "batch pad_size mesh",
-    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch_for_precompile": "batch pad_size mesh",
-    "sgl_jax.srt.sampling.sampling_params:SamplingParams.verify": "self vocab_size",
+    "sgl_jax.srt.managers.tokenizer_manager:TokenizerManager._send_one_request": "self obj tokenized_obj ...",
+    "sgl_jax.srt.model_executor.model_runner:ModelRunner.sample": "self logits_output sampling_metadata positions ...",
+    f"{_BATCHES}:SamplingBatchInfo.from_schedule_batch": "batch vocab_size ...",
+    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch": "batch pad_size mesh ...",
+    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch_for_precompile": "batch pad_size mesh ...",
+    "sgl_jax.srt.sampling.sampling_params:SamplingParams.verify": "self vocab_size ...",
 }
 
 
@@ -62,9 +62,9 @@ def _install() -> None:
     engine.run_scheduler_process = _run_scheduler
 
 
-def _run_scheduler(*arguments: Any) -> None:
+def _run_scheduler(*args: Any, **kwargs: Any) -> None:
     """The scheduler's process is spawned, so it has none of its parent's hooks."""
     from sgl_jax.srt.managers.scheduler import run_scheduler_process
 
     _install()
-    run_scheduler_process(*arguments)
+    run_scheduler_process(*args, **kwargs)

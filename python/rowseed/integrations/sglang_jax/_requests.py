@@ -23,9 +23,9 @@ def install() -> None:
         around(server, "_build_sampling_params")(_with_openai_seed)
 
 
-def _verify(verify: Callable[..., None], params: Any, vocab_size: int) -> None:
+def _verify(verify: Callable[..., None], params: Any, vocab_size: int, *args: Any, **kwargs: Any) -> None:
     """A ValueError here is the request's alone, and becomes its response."""
-    verify(params, vocab_size)
+    verify(params, vocab_size, *args, **kwargs)
     if math.isnan(params.temperature):
         raise ValueError("temperature must be non-negative, got nan.")
     # The engine would accept these and drop them, so the seed would give other tokens than it does elsewhere.
@@ -45,7 +45,9 @@ def _with_openai_seed(build: Callable[..., Any], server: Any, request: Any, *res
     return build(server, request, *rest, **keywords) | seed
 
 
-def _send_with_seed(send: Callable[..., Any], manager: Any, request: Any, tokenized: Any, *rest: Any) -> Any:
+def _send_with_seed(
+    send: Callable[..., Any], manager: Any, request: Any, tokenized: Any, *args: Any, **kwargs: Any
+) -> Any:
     shared = tokenized.sampling_params  # the n samples of a request have one object, and are sent in order
     seed = secrets.randbits(64) if shared.sampling_seed is None else shared.sampling_seed
     if shared.n > 1:
@@ -55,4 +57,4 @@ def _send_with_seed(send: Callable[..., Any], manager: Any, request: Any, tokeni
     # In its deterministic mode the engine puts `sampling_seed` in an int32, and raises if it does not fit.
     own.rowseed_seed, own.sampling_seed = values.word64("sampling_seed", seed), 0
     tokenized.sampling_params = own
-    return send(manager, request, tokenized, *rest)
+    return send(manager, request, tokenized, *args, **kwargs)

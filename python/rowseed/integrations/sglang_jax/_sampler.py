@@ -23,21 +23,25 @@ def install(order: str) -> None:
         around(SamplingMetadata, name)(_with_seeds_on_device)
 
     @around(ModelRunner, "sample")
-    def _(unused: Any, runner: Any, logits_output: Any, metadata: Any, positions: jax.Array) -> Any:
+    def _(
+        unused: Any, runner: Any, logits_output: Any, metadata: Any, positions: jax.Array, *args: Any, **kwargs: Any
+    ) -> Any:
         end_token = min(runner.model_config.hf_eos_token_id or {0})
         return _draw(logits_output.next_token_logits, metadata, positions, order, end_token)
 
 
-def _with_seeds(make: Callable[..., Any], batch: Any, vocab_size: int) -> Any:
+def _with_seeds(make: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
     """The engine filters and merges this column with the others."""
-    info = make(batch, vocab_size)
+    info = make(batch, *args, **kwargs)
     info.sampling_seeds = np.array([request.sampling_params.rowseed_seed for request in batch.reqs], np.int64)
     return info
 
 
-def _with_seeds_on_device(make: Callable[..., Any], batch: Any, pad_size: int = 0, mesh: Any = None) -> Any:
+def _with_seeds_on_device(
+    make: Callable[..., Any], batch: Any, pad_size: int = 0, mesh: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """As pairs of words: the engine's own upload keeps only the low ones. A batch that only compiles has no seeds."""
-    metadata, given = make(batch, pad_size, mesh), batch.sampling_info.sampling_seeds
+    metadata, given = make(batch, pad_size, mesh, *args, **kwargs), batch.sampling_info.sampling_seeds
     seeds = np.zeros(len(metadata.top_ks), "<i8")
     if given is not None:
         seeds[: len(given)] = given

@@ -23,10 +23,10 @@ from ._settings import IN_PARAMS, WARPERS, Settings
 
 _PROCESSORS = "transformers.generation.continuous_batching.cb_logits_processors:ContinuousBatchingLogitsProcessorList"
 _HOOKS = {
-    f"{_PROCESSORS}.check_kwargs": "self kwargs",
-    f"{_PROCESSORS}.fill_defaults": "self int32_tensor",
-    f"{_PROCESSORS}.prepare_tensor_args": "self requests_in_batch arg_storage",
-    f"{_PROCESSORS}.__call__": "self input_ids scores logits_processor_args",
+    f"{_PROCESSORS}.check_kwargs": "self kwargs ...",
+    f"{_PROCESSORS}.fill_defaults": "self int32_tensor ...",
+    f"{_PROCESSORS}.prepare_tensor_args": "self requests_in_batch arg_storage ...",
+    f"{_PROCESSORS}.__call__": "self input_ids scores logits_processor_args ...",
 }
 _NO_REQUEST = SamplingParams(seed=0, temperature=0)  # for empty slots, and the made-up requests of a warm-up
 _BIAS_ROOM = 300
@@ -128,15 +128,17 @@ class _Processors:
         self.batch = SamplingBatch([_NO_REQUEST] * slots, manager.model.device, max_logit_bias=_BIAS_ROOM)
         self.slots: collections.OrderedDict[Any, int] = collections.OrderedDict(enumerate(range(slots)))
 
-    def check_kwargs(self, kwargs: dict[str, Any]) -> None:
-        self.before.check_kwargs({name: value for name, value in kwargs.items() if name != "params"})
+    def check_kwargs(self, kwargs: dict[str, Any], *rest: Any, **keywords: Any) -> None:
+        self.before.check_kwargs({name: value for name, value in kwargs.items() if name != "params"}, *rest, **keywords)
 
-    def fill_defaults(self, int32_tensor: Tensor) -> None:
-        self.before.fill_defaults(int32_tensor)
+    def fill_defaults(self, int32_tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.before.fill_defaults(int32_tensor, *args, **kwargs)
         int32_tensor[-3:] = 0
 
-    def prepare_tensor_args(self, requests_in_batch: list[Any], arg_storage: Tensor) -> Tensor:
-        self.before.prepare_tensor_args(requests_in_batch, arg_storage)
+    def prepare_tensor_args(
+        self, requests_in_batch: list[Any], arg_storage: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        self.before.prepare_tensor_args(requests_in_batch, arg_storage, *args, **kwargs)
         states = [request.state for request in requests_in_batch if request.has_new_token]
         # `position_offset` already counts this step's inputs.
         rows = [(self._slot(state), state.position_offset, min(state._eos_token_ids, default=0)) for state in states]
@@ -153,9 +155,11 @@ class _Processors:
         self.slots.move_to_end(params)
         return self.slots[params]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor, logits_processor_args: Tensor) -> Tensor:
+    def __call__(
+        self, input_ids: Tensor, scores: Tensor, logits_processor_args: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         if not len(scores):  # a step that only reads prompts
             return scores
-        scores = self.before(input_ids, scores, logits_processor_args)
+        scores = self.before(input_ids, scores, logits_processor_args, *args, **kwargs)
         slots, offsets, end_tokens = logits_processor_args[-3:, : len(scores)].long()
         return forcing(or_end_token(self.batch.sample(scores, offsets, slots), end_tokens), scores)
