@@ -6,21 +6,22 @@ Nothing of a host is installed or run. To check other releases, name them: `chec
 import ast
 import functools
 import importlib.util
-import pkgutil
 import re
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
+from rowseed import integrations
 from rowseed.integrations._hooks import fits
 
-TABLES = {
-    "vllm": ["_vllm.plugin:_HOOKS", "_vllm.plugin:_SAMPLER_HOOKS"],
-    "sglang": ["_sglang.plugin:_HOOKS"],
-    "sglang-jax": ["sglang_jax._plugin:_HOOKS"],
-    "transformers": ["transformers._continuous:_HOOKS"],
+# Each engine's own package, and rowseed's files that hook into it.
+HOSTS = {
+    "vllm": ("vllm", ["_vllm/plugin.py", "_vllm/sampler.py"]),
+    "sglang": ("sglang", ["_sglang/*.py"]),
+    "sglang-jax": ("sgl_jax", ["sglang_jax/_[a-z]*.py"]),
 }
 
 
@@ -44,6 +45,8 @@ class Source:
             return None
         (node, package), (first, *rest) = found, path.split(".")
         node = definitions(node).get(first)
+        if node is None and not rest:
+            return self.module(f"{module}.{first}")
         if isinstance(node, ast.ImportFrom):
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             [name] = (alias.name for alias in node.names if (alias.asname or alias.name) == first)
@@ -93,9 +96,26 @@ def problems(wheel, hooks):
             yield f"{name} has ({' '.join(parameters(node))}), where rowseed expects ({expected})"
 
 
+def needs(host):
+    """All that rowseed hooks or imports there. Its files are imported with stand-ins for the host and for JAX."""
+    if host == "transformers":  # it is installed, and has a plain table
+        return importlib.import_module("rowseed.integrations.transformers._continuous")._HOOKS
+    (package, patterns), folder = HOSTS[host], Path(integrations.__file__).parent
+    hooks, absent = {}, ["jax", "jax.numpy", "jax.sharding", "rowseed.jax"]
+    files = [file.relative_to(folder) for pattern in patterns for file in folder.glob(pattern)]
+    for node in (node for file in files for node in ast.walk(ast.parse((folder / file).read_bytes()))):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.split(".")[0] == package:
+            hooks |= {f"{node.module}:{alias.name}": None for alias in node.names}
+            absent.append(node.module)
+    with mock.patch.dict(sys.modules, {name: mock.MagicMock() for name in absent}):
+        for file in files:
+            module = importlib.import_module(".".join([integrations.__name__, *file.with_suffix("").parts]))
+            hooks |= module.HOOKS.expected if hasattr(module, "HOOKS") else {}
+    return hooks
+
+
 def check(requirement):
-    tables = TABLES[re.match(r"[\w-]+", requirement)[0]]
-    hooks = {name: it for table in tables for name, it in pkgutil.resolve_name(f"rowseed.integrations.{table}").items()}
+    hooks = needs(re.match(r"[\w-]+", requirement)[0])
     with tempfile.TemporaryDirectory() as folder:
         # A wheel only, since pip runs a source package's build. Some hosts need a newer Python than rowseed does.
         flags = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--dest", folder]
@@ -111,4 +131,4 @@ def check(requirement):
 
 
 if __name__ == "__main__":
-    sys.exit(not all([check(requirement) for requirement in sys.argv[1:] or TABLES]))
+    sys.exit(not all([check(requirement) for requirement in sys.argv[1:] or [*HOSTS, "transformers"]]))

@@ -1,15 +1,19 @@
-"""What the engine plugins share: the user's two settings, and a check of the engine's private hooks."""
+"""What the engine plugins share: the user's two settings, and checked hooks into an engine's private code."""
 
 import functools
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
-from rowseed import SamplingParams
+from rowseed._core.settings import FILTER_ORDERS, FilterOrder
+from rowseed._core.values import choice
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 CONFIRMED = "Sampling with rowseed on every worker: backend %s, filter order %s"
 UNCONFIRMED = (
     "rowseed is turned on here, but not every worker samples with it in the same filter order. Install it on every "
@@ -18,19 +22,12 @@ UNCONFIRMED = (
 
 
 def turned_on() -> bool:
-    value = os.environ.get("ROWSEED_SAMPLER", "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"ROWSEED_SAMPLER must be 0 or 1, got {value!r}")
-    return value == "1"
+    return choice("ROWSEED_SAMPLER", os.environ.get("ROWSEED_SAMPLER") or "0", ("0", "1")) == 1
 
 
-def filter_order(engine_default: str) -> Any:
-    order: Any = os.environ.get("ROWSEED_FILTER_ORDER") or engine_default
-    try:
-        SamplingParams(filter_order=order)
-    except ValueError as error:
-        raise ValueError(f"ROWSEED_FILTER_ORDER: {error}") from None
-    return order
+def filter_order(engine_default: str) -> FilterOrder:
+    given = os.environ.get("ROWSEED_FILTER_ORDER") or engine_default
+    return FILTER_ORDERS[choice("ROWSEED_FILTER_ORDER", given, FILTER_ORDERS)]
 
 
 def fits(expected: str, parameters: Mapping[str, bool]) -> bool:
@@ -61,12 +58,8 @@ def require_hooks(package: str, tested: str, hooks: Mapping[str, str | None]) ->
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    named = [
-        it
-        for it in inspect.signature(function).parameters.values()
-        if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
-    ]
-    return {it.name: it.default is it.empty for it in named}
+    every = inspect.signature(function).parameters.values()
+    return {it.name: it.default is it.empty for it in every if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
 
 
 def moved_hook(package: str, tested: str, problem: str) -> RuntimeError:
@@ -86,3 +79,36 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, hooked)
 
     return install
+
+
+class Hooks:
+    """What a module needs of an engine, and what it changes there, each by "module:attribute". It is its `HOOKS`.
+
+    `expected` has the parameters, as `fits` takes them, of what the module only calls or overrides.
+    """
+
+    def __init__(self, expected: Mapping[str, str | None] | None = None) -> None:
+        self.expected = dict(expected or {})
+        self.changes: dict[str, Callable[[Any, str], None]] = {}
+
+    def around(self, name: str, expected: str = "...") -> Callable[[_Function], _Function]:
+        def add(hook: _Function) -> _Function:
+            self.expected[name], self.changes[name] = expected, lambda owner, last: around(owner, last)(hook)
+            return hook
+
+        return add
+
+    def replace(self, name: str, value: Any, expected: str | None = None) -> None:
+        self.expected[name], self.changes[name] = expected, lambda owner, last: setattr(owner, last, value)
+
+
+def install(package: str, tested: str, parent: str, *modules: str) -> None:
+    """Imports those modules of `parent`, and makes their changes, unless something that they need has moved."""
+    try:
+        tables = [import_module(f"{parent}.{module}").HOOKS for module in modules]
+    except ImportError as error:
+        raise moved_hook(package, tested, str(error)) from error
+    require_hooks(package, tested, {name: it for table in tables for name, it in table.expected.items()})
+    for name, change in (item for table in tables for item in table.changes.items()):
+        owner, last = re.split(r"[.:](?=\w+$)", name)
+        change(pkgutil.resolve_name(owner), last)

@@ -37,10 +37,7 @@ def translated(theirs: Any, settings: dict[str, Any], extra: Any, order: str, *,
     settings = settings | {name: getattr(theirs, name) for name in _SAME_NAMES}
     if not fields & {"samplers", "filter_order"}:
         settings["filter_order"] = filter_order(order)
-    try:
-        return SamplingParams.from_openai(others, **settings) if others else SamplingParams(**settings)
-    except TypeError as error:  # the engines take only a ValueError for a bad request
-        raise ValueError(str(error)) from None
+    return SamplingParams.from_openai(others, **settings)
 
 
 def needs(params: SamplingParams) -> int:

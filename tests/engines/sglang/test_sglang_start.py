@@ -72,6 +72,6 @@ def test_what_the_hook_cannot_reach_is_refused(arguments, flag):
 
 
 def test_a_moved_hook_stops_the_start_and_names_the_tested_version(monkeypatch):
-    monkeypatch.delattr("sglang.srt.layers.sampler.register_sampler_backend")
-    with pytest.raises(SystemExit, match=r"register_sampler_backend is missing.*Tested versions: 1\.0\.1"):
+    monkeypatch.delattr("sglang.srt.layers.sampler._CUSTOM_SAMPLER_FACTORIES")
+    with pytest.raises(SystemExit, match=r"_CUSTOM_SAMPLER_FACTORIES is missing.*Tested versions: 1\.0\.1"):
         plugin.register()

@@ -119,7 +119,7 @@ def test_the_openai_endpoints_take_the_seed(post, model):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        *(({"sampling_seed": seed}, "sampling_seed must be") for seed in (2**64, 1.5, "7")),
+        *(({"sampling_seed": seed}, "seed must be") for seed in (2**64, 1.5, "7")),
         ({"repetition_penalty": 1.3}, "repetition_penalty is not supported"),
         ({"logit_bias": {"262": 3}}, "logit_bias is not supported"),
     ],
@@ -150,12 +150,12 @@ def test_a_row_with_no_token_gets_the_end_token():
 
     ones, counts = jnp.ones(2), jnp.ones(2, int)
     metadata = SamplingMetadata(False, None, None, ones[:, None], ones, counts, 0 * ones, counts)
-    assert _draw(jnp.array([[math.nan] * 3, [0, 1, 0]]), metadata, counts, "joint", 2).tolist() == [2, 1]
+    assert _draw(jnp.array([[math.nan] * 3, [0, 1, 0]]), metadata, counts, 2).tolist() == [2, 1]
 
 
 @pytest.mark.parametrize(
     ("variables", "cause"),
-    [({"ROWSEED_SAMPLER": ""}, "set ROWSEED_SAMPLER"), ({"ROWSEED_FILTER_ORDER": "x"}, "ROWSEED_FILTER_ORDER: ")],
+    [({"ROWSEED_SAMPLER": ""}, "set ROWSEED_SAMPLER"), ({"ROWSEED_FILTER_ORDER": "x"}, "ROWSEED_FILTER_ORDER must be")],
 )
 def test_the_launcher_names_a_bad_setting(variables, cause):
     done = subprocess.run(LAUNCHER, env=os.environ | variables, capture_output=True, text=True, timeout=120)

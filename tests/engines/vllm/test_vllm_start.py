@@ -75,7 +75,7 @@ with started() as engine:
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("ROWSEED_SAMPLER", "yes", "ROWSEED_SAMPLER must be 0 or 1"),
+        ("ROWSEED_SAMPLER", "yes", "ROWSEED_SAMPLER must be.*'0'.*'1'"),
         ("ROWSEED_FILTER_ORDER", "top_p_first", "ROWSEED_FILTER_ORDER.*'joint'"),
         ("VLLM_USE_RUST_FRONTEND", "1", "Rust front end"),
     ],

@@ -6,52 +6,12 @@ from typing import Any
 
 from rowseed import derive_seed
 from rowseed._core.requests import Need
-from rowseed.integrations._hooks import around, filter_order, require_hooks, turned_on
+from rowseed.integrations._hooks import Hooks, filter_order, install, turned_on
 from rowseed.integrations._serving import check_request, needs
 
 from . import FILTER_ORDER, TESTED, translated
 
-_SAMPLER = "sglang.srt.layers.sampler"
-_SAMPLING = "sglang.srt.sampling"
-_LOGPROBS = "sglang.srt.layers.logprob_processor"
-_HOOKS = {
-    "sglang.srt.entrypoints.engine:Engine._set_startup_time": "set_startup_time scheduler_init_result ...",
-    "sglang.srt.managers.data_parallel_controller:DataParallelController.get_init_info": "self ...",
-    "sglang.srt.managers.scheduler:Scheduler.get_init_info": "self ...",
-    "sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object": "self ...",
-    "sglang.srt.model_executor.model_runner:ModelRunner.initialize": "self ...",
-    "sglang.srt.server_args:ServerArgs.check_server_args": "self ...",
-    "sglang.srt.arg_groups.validation_hook:resolving_view": None,
-    f"{_SAMPLER}:BUILT_IN_SAMPLING_BACKENDS": None,
-    f"{_SAMPLER}:SGLANG_RETURN_ORIGINAL_LOGPROB": None,
-    f"{_SAMPLER}:register_sampler_backend": "backend factory",
-    f"{_SAMPLER}:_SamplingMaskCapture": "weights token_ids selected_weight batch_rows",
-    f"{_SAMPLER}:Sampler.forward": "self logits_output sampling_info return_logprob top_logprobs_nums "
-    "token_ids_logprobs positions ...",
-    f"{_SAMPLER}:Sampler._sync_token_ids_across_tp": "self batch_next_token_ids sampling_info",
-    f"{_SAMPLER}:Sampler._build_sampling_mask_output": "self batch_next_token_ids sampling_mask_capture "
-    "support_capture_indices",
-    f"{_SAMPLER}:Sampler.compute_logprobs_only": "self logits_output top_logprobs_nums token_ids_logprobs "
-    "... preprocess_fn",
-    f"{_LOGPROBS}:_drop_token_id_rows": "token_ids_logprobs",
-    f"{_LOGPROBS}:compute_row_log_normalizer": "logits ...",
-    f"{_LOGPROBS}:InputLogprobProcessor": None,
-    "sglang.srt.layers.logsumexp:FUSED_TOPK_MAX_K": None,
-    "sglang.srt.speculative.eagle_utils:sampling_argmax": None,
-    "sglang.srt.speculative.eagle_utils:_tree_accept": "... verify_input batch logits_output next_token_logits "
-    "sampling_info",
-    "sglang.srt.utils:kill_process_tree": None,
-    "sglang.srt.utils.device:async_h2d_tensor": "tensor device",
-    f"{_SAMPLING}.penalties:_MIN_NEW_TOKENS": None,
-    f"{_SAMPLING}.penalties:_tree_parents": "next_child next_sibling",
-    f"{_SAMPLING}.penalties:PenaltyRows": "... kinds",
-    f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo.set_launch_state": "self reqs rows ... num_prefill_rows",
-    f"{_SAMPLING}.sampling_params:SamplingParams.for_sample": "self sample_index ...",
-    f"{_SAMPLING}.sampling_params_pool:_any_row_with_seed": None,
-    f"{_SAMPLING}.sampling_params_pool:_deterministic": "",
-    f"{_SAMPLING}.sampling_params_pool:_seed": "req deterministic",
-    f"{_SAMPLING}.verify_accept:TreeAccept.compute_logprobs": None,
-}
+HOOKS = Hooks()
 
 # Each of these picks tokens, or reports their log-probabilities, without asking the sampler.
 _OUT_OF_REACH = ("dllm_algorithm", "enable_watermark", "rl_on_policy_target")
@@ -70,28 +30,14 @@ _EXACT_DRAFTS = {
 def register() -> None:
     try:
         if turned_on():
-            _install()
+            filter_order(FILTER_ORDER)
+            install("sglang", TESTED, __package__, "plugin", "requests", "sampler", "logprobs", "workers")
     except Exception as error:
         # SGLang logs a plugin's Exception and carries on with its own sampler.
         raise SystemExit(f"rowseed: {error}") from error
 
 
-def _install() -> None:
-    filter_order(FILTER_ORDER)
-    require_hooks("sglang", TESTED, _HOOKS)
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
-    from sglang.srt.sampling.sampling_params import SamplingParams
-    from sglang.srt.server_args import ServerArgs
-
-    from . import logprobs, requests, sampler, workers
-
-    around(SamplingParams, "for_sample")(_with_derived_seed)
-    around(ServerArgs, "check_server_args")(_before_launch)
-    around(TokenizerManager, "_create_tokenized_object")(_check_request)
-    for part in requests, sampler, logprobs, workers:
-        part.install()
-
-
+@HOOKS.around("sglang.srt.sampling.sampling_params:SamplingParams.for_sample", "self sample_index ...")
 def _with_derived_seed(
     for_sample: Callable[..., Any], params: Any, sample_index: int, *args: Any, **kwargs: Any
 ) -> Any:
@@ -101,6 +47,7 @@ def _with_derived_seed(
     return child
 
 
+@HOOKS.around("sglang.srt.managers.tokenizer_manager:TokenizerManager._create_tokenized_object")
 def _check_request(tokenize: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
     """Here a ValueError fails one request. In a scheduler it would stop the engine."""
     request = tokenize(manager, *args, **kwargs)
@@ -115,6 +62,7 @@ def _check_request(tokenize: Callable[..., Any], manager: Any, *args: Any, **kwa
     return request
 
 
+@HOOKS.around("sglang.srt.server_args:ServerArgs.check_server_args")
 def _before_launch(check: Callable[..., None], server_args: Any, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.arg_groups.validation_hook import resolving_view
 

@@ -13,21 +13,21 @@ from typing import Any, TypedDict
 
 import torch
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.sampling import penalties, sampling_params_pool
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.sampling.penalties import _MIN_NEW_TOKENS
+from sglang.srt.sampling.sampling_params_pool import _deterministic, _seed
 from sglang.srt.utils.device import async_h2d_tensor
 from torch import Tensor
 
 from rowseed import History, SamplingParams
-from rowseed.integrations._hooks import around
+from rowseed.integrations._hooks import Hooks
 from rowseed.integrations._serving import IDLE, Slots
 
 from . import translated
 
-
-def install() -> None:
-    around(SamplingBatchInfo, "set_launch_state")(_take_over_stages)
-    sampling_params_pool._any_row_with_seed = lambda *args, **kwargs: True  # or it warns that drafts ignore seeds
+_SAMPLING = "sglang.srt.sampling"
+_POOL, _INFO = f"{_SAMPLING}.sampling_params_pool", f"{_SAMPLING}.sampling_batch_info:SamplingBatchInfo"
+HOOKS = Hooks({f"{_POOL}:_seed": "req deterministic", f"{_SAMPLING}.penalties:PenaltyRows": "... kinds"})
+HOOKS.replace(f"{_POOL}:_any_row_with_seed", lambda *args, **kwargs: True)  # or it warns that drafts ignore seeds
 
 
 @dataclasses.dataclass
@@ -44,11 +44,12 @@ class Launch:
         """The bias is part of the draw."""
 
 
+@HOOKS.around(f"{_INFO}.set_launch_state", "self reqs rows ... num_prefill_rows")
 def _take_over_stages(
     set_launch_state: Callable[..., None], info: Any, reqs: list[Any], rows: Any, *args: Any, **kwargs: Any
 ) -> None:
     """Of SGLang's penalties, only `min_new_tokens` is left."""
-    kinds = rows.penalties and rows.penalties.kinds & penalties._MIN_NEW_TOKENS
+    kinds = rows.penalties and rows.penalties.kinds & _MIN_NEW_TOKENS
     left = dataclasses.replace(rows.penalties, kinds=kinds) if kinds else None
     launch = Launch([*reqs], kwargs["num_prefill_rows"])
     set_launch_state(info, reqs, rows._replace(penalties=left, logit_bias=launch), *args, **kwargs)
@@ -112,7 +113,7 @@ class Requests:
             self.tokens[self.index[:, None], places.clamp_(max=self.longest)] = tokens.int()
 
     def _assign(self, req: Any, slot: int) -> None:
-        seed = sampling_params_pool._seed(req, sampling_params_pool._deterministic())  # the same on every rank
+        seed = _seed(req, _deterministic())  # the same on every rank
         self.slot_of[req] = slot
         self.slots.assign(slot, params := translated(req.sampling_params, seed))
         self.edits.assign(slot, _greedy(params) if req.return_logprob and slot in self.slots.needs else IDLE)

@@ -9,28 +9,35 @@ from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.layers import sampler as engine
-from sglang.srt.sampling import penalties
-from sglang.srt.speculative import eagle_utils
+from sglang.srt.layers.sampler import BUILT_IN_SAMPLING_BACKENDS, Sampler, _SamplingMaskCapture
+from sglang.srt.sampling.penalties import _tree_parents
 from torch import Tensor
 
 from rowseed import History
 from rowseed.integrations._end_token import or_end_token
-from rowseed.integrations._hooks import around
+from rowseed.integrations._hooks import Hooks
 
 from . import logprobs
 from .requests import Requests, Step, admitted
 
+_SAMPLER, _DRAFTS = "sglang.srt.layers.sampler", "sglang.srt.speculative.eagle_utils"
+HOOKS = Hooks(
+    {
+        f"{_SAMPLER}:_SamplingMaskCapture": "weights token_ids selected_weight batch_rows",
+        f"{_SAMPLER}:Sampler.forward": "self logits_output sampling_info return_logprob top_logprobs_nums "
+        "token_ids_logprobs positions ...",
+        f"{_SAMPLER}:Sampler._sync_token_ids_across_tp": "self batch_next_token_ids sampling_info",
+        f"{_SAMPLER}:Sampler._build_sampling_mask_output": "self batch_next_token_ids sampling_mask_capture "
+        "support_capture_indices",
+        f"{_SAMPLER}:Sampler.compute_logprobs_only": "self logits_output top_logprobs_nums token_ids_logprobs "
+        "... preprocess_fn",
+        "sglang.srt.sampling.penalties:_tree_parents": "next_child next_sibling",
+    }
+)
+HOOKS.replace(f"{_DRAFTS}:sampling_argmax", lambda drawn, *args, **kwargs: drawn[:, 0])  # only `_tree_accept` calls it
 
-def install() -> None:
-    # A name of our own would not do: SGLang overwrites the backend's name on a CPU and in deterministic mode.
-    for backend in engine.BUILT_IN_SAMPLING_BACKENDS:
-        engine.register_sampler_backend(backend, RowseedSampler)
-    around(eagle_utils, "_tree_accept")(_accept_drawn_tokens)
-    eagle_utils.sampling_argmax = lambda drawn, *args, **kwargs: drawn[:, 0]  # only `_tree_accept` calls it
 
-
-class RowseedSampler(engine.Sampler):
+class RowseedSampler(Sampler):
     def forward(
         self,
         output: Any,
@@ -56,7 +63,7 @@ class RowseedSampler(engine.Sampler):
             kept = requests.slots.batch.processed_logits(**masked)
             output.sampling_mask_output = self._build_sampling_mask_output(
                 tokens,
-                engine._SamplingMaskCapture(kept.softmax(-1), None, None, rows),
+                _SamplingMaskCapture(kept.softmax(-1), None, None, rows),
                 info.sampling_support_logprobs_capture_indices,
             )
         requests.append(step["offset"], tokens[:, None])
@@ -73,6 +80,11 @@ class RowseedSampler(engine.Sampler):
             output.next_token_logprobs = None
 
 
+# A name of our own would not do: SGLang overwrites the backend's name on a CPU and in deterministic mode.
+HOOKS.replace(f"{_SAMPLER}:_CUSTOM_SAMPLER_FACTORIES", dict.fromkeys(BUILT_IN_SAMPLING_BACKENDS, RowseedSampler))
+
+
+@HOOKS.around(f"{_DRAFTS}:_tree_accept", "... verify_input batch logits_output next_token_logits sampling_info")
 def _accept_drawn_tokens(tree_accept: Callable[..., Any], **arguments: Any) -> Any:
     """Draws at each node of the drafts' tree as plain decoding would. SGLang's greedy walk follows those tokens."""
     logits, tree, info, batch = (arguments[n] for n in ("next_token_logits", "verify_input", "sampling_info", "batch"))
@@ -102,7 +114,7 @@ def _step_at(requests: Requests, tree: Any, logits: Tensor, nodes: Tensor) -> St
     width = tree.draft_token_num
     step = requests.step(logits, tree.positions[nodes] + 1, nodes // width)
     if step["history"] is not None:
-        parents = penalties._tree_parents(tree.retrieve_next_token, tree.retrieve_next_sibling).clamp(min=0).flatten()
+        parents = _tree_parents(tree.retrieve_next_token, tree.retrieve_next_sibling).clamp(min=0).flatten()
         path = [nodes]
         for _ in range(width - 2):
             path.append(nodes // width * width + parents[path[-1]])

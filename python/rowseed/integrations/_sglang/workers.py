@@ -8,24 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from sglang.srt.entrypoints.engine import Engine
-from sglang.srt.managers.data_parallel_controller import DataParallelController
-from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.utils import kill_process_tree
 
 from rowseed import warm_up
-from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, around, filter_order
+from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, Hooks, filter_order
 
 from . import FILTER_ORDER
 from .sampler import RowseedSampler
 
-
-def install() -> None:
-    around(ModelRunner, "initialize")(_warm_up_first)
-    around(Scheduler, "get_init_info")(_report)
-    around(DataParallelController, "get_init_info")(_pass_reports_on)
-    around(Engine, "_set_startup_time")(_confirm)  # its first use of what the schedulers sent when they were ready
+HOOKS = Hooks()
 
 
 def load_in_ray_actors() -> None:
@@ -49,6 +40,7 @@ def load_in_ray_actors() -> None:
     launcher.SchedulerActor = ray.remote(SchedulerActor)
 
 
+@HOOKS.around("sglang.srt.model_executor.model_runner:ModelRunner.initialize")
 def _warm_up_first(initialize: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
     # SGLang's logits are float32 whatever the model's dtype.
     runner.rowseed_backend = warm_up(runner.device, dtype=torch.float32, vocab_size=runner.model_config.vocab_size)
@@ -65,6 +57,7 @@ def _key(rank: int) -> str:
     return f"rowseed/{filter_order(FILTER_ORDER)}/{rank}"
 
 
+@HOOKS.around("sglang.srt.managers.scheduler:Scheduler.get_init_info")
 def _report(get_init_info: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     """A scheduler answers for the other nodes' too, which report to launchers of their own.
 
@@ -82,11 +75,14 @@ def _reports(infos: list[dict[str, Any]]) -> list[Any]:
     return [report for info in infos for report in info.get("rowseed", [None])]
 
 
+@HOOKS.around("sglang.srt.managers.data_parallel_controller:DataParallelController.get_init_info")
 def _pass_reports_on(get_init_info: Callable[..., Any], controller: Any, *args: Any, **kwargs: Any) -> Any:
     return {**get_init_info(controller, *args, **kwargs), "rowseed": _reports(controller._scheduler_init_infos)}
 
 
+@HOOKS.around("sglang.srt.entrypoints.engine:Engine._set_startup_time", "set_startup_time scheduler_init_result ...")
 def _confirm(set_startup_time: Callable[..., None], sink: Any, schedulers: Any, *args: Any, **kwargs: Any) -> None:
+    """Here SGLang first uses what the schedulers sent when they were ready."""
     reports, order = _reports(schedulers.scheduler_infos), filter_order(FILTER_ORDER)
     if not all(report and report[1] == order for report in reports):
         for pid in schedulers.all_child_pids:  # or they would hold their GPUs until this process ends

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rowseed import derive_seed, warm_up
-from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, around, filter_order, require_hooks, turned_on
+from rowseed.integrations._hooks import CONFIRMED, UNCONFIRMED, Hooks, filter_order, install, turned_on
 from rowseed.integrations._serving import check_request, other_settings
 
 from . import FILTER_ORDER, TESTED, translated
@@ -19,66 +19,24 @@ from . import FILTER_ORDER, TESTED, translated
 _OLDEST, _FIRST_WITH_SAMPLER_HOOKS = (0, 19), (0, 34)
 _MOST_BIASED_TOKENS = 1024  # vLLM's own limit from 0.34. Each slot gets room for the longest bias so far.
 
-_HOOKS = {
-    "vllm.envs:VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": None,
-    "vllm.exceptions:VLLMValidationError": None,
-    "vllm.v1.engine.core_client:InprocClient.get_supported_tasks": "self ...",
-    "vllm.v1.engine.core_client:SyncMPClient.get_supported_tasks": "self ...",
-    "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async": "self ...",
-    "vllm.v1.engine.input_processor:InputProcessor.process_inputs": "self ...",
-    "vllm.v1.engine.parallel_sampling:ParentRequest._get_child_sampling_params": "self index ...",
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self ...",
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config": "self ...",
-}
-_GPU = "vllm.v1.worker.gpu"
-_STATES = f"{_GPU}.sample.states:SamplingStates"
-_SAMPLER = f"{_GPU}.sample.sampler:Sampler"
-_VERIFIER = f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler"
-_LAYOUT = "expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos seq_lens_upper_bound_np"
-_SAMPLER_HOOKS = {
-    f"{_GPU}.model_runner:Sampler": None,
-    f"{_GPU}.model_runner:RejectionSampler": None,
-    f"{_GPU}.buffer_utils:UvaBackedTensor.copy_to_uva": None,
-    f"{_GPU}.sample.logprob:compute_token_logprobs": "logits token_ids ...",
-    f"{_STATES}.apply_temperature": None,
-    f"{_STATES}.apply_min_p": None,
-    f"{_STATES}.masks_logits": None,
-    f"{_SAMPLER}.add_request": "self req_idx sampling_params ...",
-    f"{_SAMPLER}.apply_staged_writes": "self ...",
-    f"{_SAMPLER}.apply_sampling_params": f"self logits {_LAYOUT} ... skip_top_k_top_p",
-    f"{_SAMPLER}.sample": f"self logits {_LAYOUT} ... return_logprobs",
-    f"{_VERIFIER}._verify": "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
-    "idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np ...",
-}
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+_ENGINE, _WORKER = "vllm.v1.engine", "vllm.v1.worker.worker_base:WorkerWrapperBase"
+HOOKS = Hooks({f"vllm.envs:{_RAY_PREFIXES}": None, "vllm.exceptions:VLLMValidationError": None})
 
 
 def register() -> None:
     if not turned_on():
         return
-    filter_order(FILTER_ORDER)
-    require_hooks("vllm", TESTED, _HOOKS)
     from vllm import envs
-    from vllm.v1.engine import core_client
-    from vllm.v1.engine.input_processor import InputProcessor
-    from vllm.v1.engine.parallel_sampling import ParentRequest
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+    filter_order(FILTER_ORDER)
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         raise ValueError("rowseed cannot derive the seeds of n > 1 in vLLM's Rust front end (VLLM_USE_RUST_FRONTEND)")
-    if _uses_processor():
-        from . import processor
-
-        processor.install()
-    _send_settings_to_ray_actors()
-    around(InputProcessor, "process_inputs")(_check_request)
-    around(ParentRequest, "_get_child_sampling_params")(_derive_child_seed)
-    around(WorkerWrapperBase, "init_device")(_prepare_worker)
-    around(WorkerWrapperBase, "initialize_from_config")(_require_our_sampler)
-    WorkerWrapperBase.confirm_rowseed = _confirm
-    # A front end asks for the tasks once, before its first request. `LLM` and the server do so as they start.
-    around(core_client.InprocClient, "get_supported_tasks")(_ask_workers)
-    around(core_client.SyncMPClient, "get_supported_tasks")(_ask_workers)
-    around(core_client.AsyncMPClient, "get_supported_tasks_async")(_ask_workers_async)
+    if _uses_processor() and os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0") != "0":
+        raise ValueError("before vLLM 0.34, rowseed needs the V1 model runner: unset VLLM_USE_V2_MODEL_RUNNER")
+    install("vllm", TESTED, __package__, "plugin", *["processor"] if _uses_processor() else [])
+    prefixes = filter(None, os.environ.get(_RAY_PREFIXES, "").split(","))  # Ray's actors need the settings too
+    os.environ[_RAY_PREFIXES] = ",".join(dict.fromkeys([*prefixes, "ROWSEED_"]))
 
 
 @functools.cache
@@ -87,12 +45,7 @@ def _uses_processor() -> bool:
     return _OLDEST <= tuple(map(int, version("vllm").split(".")[:2])) < _FIRST_WITH_SAMPLER_HOOKS
 
 
-def _send_settings_to_ray_actors() -> None:
-    name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
-    prefixes = [prefix for prefix in os.environ.get(name, "").split(",") if prefix]
-    os.environ[name] = ",".join(dict.fromkeys([*prefixes, "ROWSEED_"]))
-
-
+@HOOKS.around(f"{_ENGINE}.input_processor:InputProcessor.process_inputs")
 def _check_request(process_inputs: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
     """Here an error fails one request. In a worker it would stop the engine."""
     from vllm.exceptions import VLLMValidationError
@@ -112,6 +65,7 @@ def _check_request(process_inputs: Callable[..., Any], processor: Any, *args: An
     return request
 
 
+@HOOKS.around(f"{_ENGINE}.parallel_sampling:ParentRequest._get_child_sampling_params", "self index ...")
 def _derive_child_seed(original: Callable[..., Any], parent: Any, index: int, *args: Any, **kwargs: Any) -> Any:
     child = original(parent, index, *args, **kwargs)
     if parent.sampling_params.seed is not None:
@@ -119,22 +73,21 @@ def _derive_child_seed(original: Callable[..., Any], parent: Any, index: int, *a
     return child
 
 
+@HOOKS.around(f"{_WORKER}.init_device")
 def _prepare_worker(init_device: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
     # Not in register(): the front end has no use for the model runner, and a platform's worker must import it first.
     init_device(wrapper, *args, **kwargs)
     if not _uses_processor():
-        require_hooks("vllm", TESTED, _SAMPLER_HOOKS)
-        from . import sampler
-
-        sampler.install()
+        install("vllm", TESTED, __package__, "sampler")
     # Now, since graphs are captured while memory is profiled, and sleep mode discards what loading a model allocates.
-    wrapper.rowseed_backend = None
+    wrapper.rowseed_backend, wrapper.confirm_rowseed = None, functools.partial(_confirm, wrapper)
     if (model := wrapper.vllm_config.model_config).runner_type == "generate":
         device = wrapper.worker.model_runner.device
         for dtype in dict.fromkeys([model.head_dtype, torch.float32]):  # vLLM's own stages make a float32 copy
             wrapper.rowseed_backend = warm_up(device, dtype=dtype, vocab_size=model.get_vocab_size())
 
 
+@HOOKS.around(f"{_WORKER}.initialize_from_config")
 def _require_our_sampler(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
     runner = wrapper.worker.model_runner
     sampler = getattr(runner, "sampler", runner)  # None on pooling models and before the last pipeline stage
@@ -162,12 +115,16 @@ def _confirm(wrapper: Any, order: str) -> str | None:
     return backend
 
 
+@HOOKS.around(f"{_ENGINE}.core_client:InprocClient.get_supported_tasks")
+@HOOKS.around(f"{_ENGINE}.core_client:SyncMPClient.get_supported_tasks")
 def _ask_workers(get_tasks: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
+    """A front end asks for the tasks once, before its first request. `LLM` and the server do so as they start."""
     with _confirming() as backends:
         backends += client.collective_rpc("confirm_rowseed", args=(filter_order(FILTER_ORDER),))
     return get_tasks(client, *args, **kwargs)
 
 
+@HOOKS.around(f"{_ENGINE}.core_client:AsyncMPClient.get_supported_tasks_async")
 async def _ask_workers_async(get_tasks: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
     async def ask() -> None:
         with _confirming() as backends:  # with data parallelism, a failure in any engine fails the call

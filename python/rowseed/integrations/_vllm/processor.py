@@ -4,7 +4,6 @@ vLLM runs it after the bias, bad words and grammars, but before its own penaltie
 those three itself, draws, and leaves only the drawn token in the row, which none of vLLM's later stages can change.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,26 +14,15 @@ from vllm.v1.sample.logits_processor import LogitsProcessor, MoveDirectionality
 
 from rowseed import History, SamplingParams
 from rowseed.integrations._end_token import or_end_token
-from rowseed.integrations._hooks import around, require_hooks
+from rowseed.integrations._hooks import Hooks
 from rowseed.integrations._serving import IDLE, Slots
 
-from . import TESTED, end_token, translated
+from . import end_token, translated
 
-_HOOKS = {
-    "vllm.engine.arg_utils:EngineArgs.create_model_config": "self ...",
-    "vllm.sampling_params:SamplingParams.eos_token_id": None,
-}
+HOOKS = Hooks({"vllm.sampling_params:SamplingParams.eos_token_id": None})
 
 
-def install() -> None:
-    require_hooks("vllm", TESTED, _HOOKS)
-    from vllm.engine.arg_utils import EngineArgs
-
-    if os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0") != "0":
-        raise ValueError("before vLLM 0.34, rowseed needs the V1 model runner: unset VLLM_USE_V2_MODEL_RUNNER")
-    around(EngineArgs, "create_model_config")(_add_processor)
-
-
+@HOOKS.around("vllm.engine.arg_utils:EngineArgs.create_model_config")
 def _add_processor(create: Callable[..., Any], args: Any, *rest: Any, **keywords: Any) -> Any:
     """In the config and not by an entry point, or async scheduling would not fill in the requests' latest tokens."""
     model = create(args, *rest, **keywords)
@@ -71,11 +59,6 @@ class RowseedProcessor(LogitsProcessor):
         self.slots = Slots(vllm_config.scheduler_config.max_num_seqs, device)  # a row's slot has its number
         self.seeded = self._table([()])[0]
         self.reported: Tensor | None = None
-        if self.mode.startswith("processed"):
-            require_hooks("vllm", TESTED, {"vllm.v1.sample.sampler:Sampler.sample": None})
-            from vllm.v1.sample.sampler import Sampler
-
-            around(Sampler, "sample")(_report_unforced)
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -126,6 +109,7 @@ class RowseedProcessor(LogitsProcessor):
         return table.to(self.device, non_blocking=True)
 
 
+@HOOKS.around("vllm.v1.sample.sampler:Sampler.sample", "self logits sampling_metadata ...")
 def _report_unforced(
     sample: Callable[..., Any], sampler: Any, logits: Tensor, metadata: Any, *args: Any, **kwargs: Any
 ) -> Any:

@@ -9,28 +9,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu import model_runner
-from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
-from vllm.v1.worker.gpu.sample import logprob, prompt_logprob
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 import rowseed
 from rowseed._core.values import word64
 from rowseed.integrations._end_token import or_end_token
+from rowseed.integrations._hooks import Hooks
 from rowseed.integrations._serving import Slots
 
 from . import end_token, translated
 
 _FORCED = 1e9  # the logit with which a thinking budget forces its end marker
-# How many arguments describe a step's rows. A later release may have more, which are passed on.
-_LAYOUT_SIZE = list(inspect.signature(Sampler.apply_sampling_params).parameters).index("skip_top_k_top_p") - 2
-
-
-def install() -> None:
-    model_runner.Sampler = RowseedSampler
-    model_runner.RejectionSampler = RowseedRejectionSampler
-    logprob.compute_token_logprobs = prompt_logprob.compute_token_logprobs = _logprobs
+_GPU = "vllm.v1.worker.gpu"
+_SAMPLER = f"{_GPU}.sample.sampler:Sampler"
+_STAGES_OFF = "apply_temperature", "apply_min_p", "masks_logits"
+_LAYOUT = "expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos seq_lens_upper_bound_np"
+HOOKS = Hooks(
+    {
+        **{f"{_GPU}.sample.states:SamplingStates.{name}": None for name in _STAGES_OFF},
+        f"{_SAMPLER}.add_request": "self req_idx sampling_params ...",
+        f"{_SAMPLER}.apply_sampling_params": f"self logits {_LAYOUT} ... skip_top_k_top_p",
+        f"{_SAMPLER}.sample": f"self logits {_LAYOUT} ... return_logprobs",
+        f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler._verify": "self logits draft_logits draft_sampled pos "
+        "cu_num_logits idx_mapping idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np ...",
+    }
+)
 
 
 def _logprobs(logits: Tensor, token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -42,10 +46,12 @@ class RowseedSampler(Sampler):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.slots = Slots(kwargs["max_num_reqs"], kwargs["device"])
-        self.end_tokens = UvaBackedTensor(kwargs["max_num_reqs"], dtype=torch.int64)
+        self.end_tokens = torch.zeros(kwargs["max_num_reqs"], dtype=torch.int64, device=kwargs["device"])
         # vLLM still holds these settings, for its drafters and the size of its masks, but applies none of them.
-        states = self.sampling_states
-        states.apply_temperature = states.apply_min_p = states.masks_logits = lambda *args, **kwargs: False
+        for stage in _STAGES_OFF:
+            setattr(self.sampling_states, stage, lambda *args, **kwargs: False)
+        # How many arguments describe a step's rows. A later release may have more, which are passed on.
+        self.layout_size = [*inspect.signature(self.apply_sampling_params).parameters].index("skip_top_k_top_p") - 1
 
     def add_request(self, req_idx: int, sampling_params: Any, *args: Any, **kwargs: Any) -> None:
         rest = copy.copy(sampling_params)
@@ -56,23 +62,19 @@ class RowseedSampler(Sampler):
         self.needs_logits_processing[req_idx] = self.may_mask_logits[req_idx]  # only its own stages need a copy
         seed = int(self.sampling_states.seeds.np[req_idx])  # it draws one for an unseeded request
         self.slots.assign(req_idx, translated(sampling_params, seed, sampling_params.logit_bias))
-        self.end_tokens.np[req_idx] = end_token(sampling_params)
-
-    def apply_staged_writes(self, *args: Any, **kwargs: Any) -> None:
-        super().apply_staged_writes(*args, **kwargs)
-        self.end_tokens.copy_to_uva()
+        self.end_tokens[req_idx].fill_(end_token(sampling_params))  # unlike a copy, this does not wait for the device
 
     def sample(
         self, logits: Tensor, *layout: Any, return_logprobs: bool = False, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """Returns the tokens, and the logits that vLLM takes processed scores and kept sets from."""
         slots, _, idx_mapping_np, pos, _, _, seq_lens_np, *_ = layout
-        logits = self.apply_sampling_params(logits, *layout[:_LAYOUT_SIZE], skip_top_k_top_p=True)
+        logits = self.apply_sampling_params(logits, *layout[: self.layout_size], skip_top_k_top_p=True)
         batch, requests, offset, history = self.slots.batch, self.req_states, pos + 1, None
         if self.slots.reads_history():
             so_far = requests.all_token_ids.gpu[:, : seq_lens_np.max()]
             history = rowseed.History.by_slot(so_far, requests.prompt_len.gpu)
-        tokens = or_end_token(batch.sample(logits, offset, slots, history=history), self.end_tokens.gpu[slots])
+        tokens = or_end_token(batch.sample(logits, offset, slots, history=history), self.end_tokens[slots])
         if (budgets := self.thinking_budget_state).enabled and budgets.use_thinking_budget[idx_mapping_np].any():
             top = logits.max(1)  # a ban on the marker must not undo the budget
             tokens = torch.where(top.values == _FORCED, top.indices, tokens)
@@ -118,3 +120,9 @@ class RowseedRejectionSampler(RejectionSampler):
         if sampler.trace_replay_state is not None:
             sampler.trace_replay_state.apply_trace_to_verified(drawn, counts, input_ids, row_starts, idx_mapping)
         return logits, drawn, counts
+
+
+HOOKS.replace(f"{_GPU}.model_runner:Sampler", RowseedSampler)
+HOOKS.replace(f"{_GPU}.model_runner:RejectionSampler", RowseedRejectionSampler)
+HOOKS.replace(f"{_GPU}.sample.logprob:compute_token_logprobs", _logprobs, "logits token_ids ...")
+HOOKS.replace(f"{_GPU}.sample.prompt_logprob:compute_token_logprobs", _logprobs)

@@ -2,27 +2,11 @@
 
 import functools
 import os
-from importlib.util import find_spec
 from typing import Any
 
-from rowseed.integrations._hooks import filter_order, require_hooks, turned_on
+from rowseed.integrations._hooks import Hooks, install, turned_on
 
-_TESTED = "0.0.2"
-_FILTER_ORDER = "joint"  # its own, anywhere but on a TPU
-_OPENAI = "sgl_jax.srt.entrypoints.openai"
-_BATCHES = "sgl_jax.srt.sampling.sampling_batch_info"
-_HOOKS = {
-    "sgl_jax.srt.entrypoints.engine:run_scheduler_process": "server_args port_args dp_rank pipe_writer ...",
-    f"{_OPENAI}.serving_chat:OpenAIServingChat._build_sampling_params": "self request ...",
-    f"{_OPENAI}.serving_completions:OpenAIServingCompletion._build_sampling_params": "self request ...",
-    "sgl_jax.srt.layers.sampler:Sampler.apply_penalties": "self logits sampling_metadata",
-    "sgl_jax.srt.managers.tokenizer_manager:TokenizerManager._send_one_request": "self obj tokenized_obj ...",
-    "sgl_jax.srt.model_executor.model_runner:ModelRunner.sample": "self logits_output sampling_metadata positions ...",
-    f"{_BATCHES}:SamplingBatchInfo.from_schedule_batch": "batch vocab_size ...",
-    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch": "batch pad_size mesh ...",
-    f"{_BATCHES}:SamplingMetadata.from_model_worker_batch_for_precompile": "batch pad_size mesh ...",
-    "sgl_jax.srt.sampling.sampling_params:SamplingParams.verify": "self vocab_size ...",
-}
+HOOKS = Hooks()
 
 
 def register() -> bool:
@@ -49,17 +33,7 @@ def register() -> bool:
 
 @functools.cache
 def _install() -> None:
-    order = filter_order(_FILTER_ORDER)
-    if not find_spec("sgl_jax"):
-        raise ModuleNotFoundError("sglang-jax is not installed", name="sgl_jax")
-    require_hooks("sglang-jax", _TESTED, _HOOKS)
-    from sgl_jax.srt.entrypoints import engine
-
-    from . import _requests, _sampler
-
-    _requests.install()
-    _sampler.install(order)
-    engine.run_scheduler_process = _run_scheduler
+    install("sglang-jax", "0.0.2", __package__, "_plugin", "_requests", "_sampler")
 
 
 def _run_scheduler(*args: Any, **kwargs: Any) -> None:
@@ -68,3 +42,6 @@ def _run_scheduler(*args: Any, **kwargs: Any) -> None:
 
     _install()
     run_scheduler_process(*args, **kwargs)
+
+
+HOOKS.replace("sgl_jax.srt.entrypoints.engine:run_scheduler_process", _run_scheduler)

@@ -1,50 +1,38 @@
 """Gives every request a 64-bit seed before it leaves for the scheduler, so that all nodes get the same one."""
 
 import copy
-import math
 import secrets
 from collections.abc import Callable
 from typing import Any
 
-from sgl_jax.srt.entrypoints.openai.serving_chat import OpenAIServingChat
-from sgl_jax.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
-from sgl_jax.srt.managers.tokenizer_manager import TokenizerManager
-from sgl_jax.srt.sampling.sampling_params import SamplingParams
-
-from rowseed import derive_seed
+from rowseed import SamplingParams, derive_seed
 from rowseed._core import values
-from rowseed.integrations._hooks import around
+from rowseed.integrations._hooks import Hooks
+
+_OPENAI = "sgl_jax.srt.entrypoints.openai"
+HOOKS = Hooks()
 
 
-def install() -> None:
-    around(SamplingParams, "verify")(_verify)
-    around(TokenizerManager, "_send_one_request")(_send_with_seed)
-    for server in OpenAIServingChat, OpenAIServingCompletion:
-        around(server, "_build_sampling_params")(_with_openai_seed)
-
-
+@HOOKS.around("sgl_jax.srt.sampling.sampling_params:SamplingParams.verify", "self vocab_size ...")
 def _verify(verify: Callable[..., None], params: Any, vocab_size: int, *args: Any, **kwargs: Any) -> None:
     """A ValueError here is the request's alone, and becomes its response."""
     verify(params, vocab_size, *args, **kwargs)
-    if math.isnan(params.temperature):
-        raise ValueError("temperature must be non-negative, got nan.")
+    SamplingParams.from_openai({}, seed=params.sampling_seed, temperature=params.temperature)
     # The engine would accept these and drop them, so the seed would give other tokens than it does elsewhere.
     for name, is_on in ("repetition_penalty", params.repetition_penalty != 1), ("logit_bias", params.logit_bias):
         if is_on:
             raise ValueError(f"{name} is not supported: sglang-jax does not pass it to its sampler.")
-    if params.sampling_seed is not None:
-        try:
-            values.word64("sampling_seed", params.sampling_seed)
-        except TypeError as error:
-            raise ValueError(str(error)) from None
 
 
+@HOOKS.around(f"{_OPENAI}.serving_chat:OpenAIServingChat._build_sampling_params", "self request ...")
+@HOOKS.around(f"{_OPENAI}.serving_completions:OpenAIServingCompletion._build_sampling_params", "self request ...")
 def _with_openai_seed(build: Callable[..., Any], server: Any, request: Any, *rest: Any, **keywords: Any) -> Any:
     """The engine accepts `seed`, and drops it."""
     seed = {} if request.seed is None else {"sampling_seed": request.seed}
     return build(server, request, *rest, **keywords) | seed
 
 
+@HOOKS.around("sgl_jax.srt.managers.tokenizer_manager:TokenizerManager._send_one_request", "self obj tokenized_obj ...")
 def _send_with_seed(
     send: Callable[..., Any], manager: Any, request: Any, tokenized: Any, *args: Any, **kwargs: Any
 ) -> Any:

@@ -9,27 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from sgl_jax.srt.layers.sampler import Sampler
-from sgl_jax.srt.model_executor.model_runner import ModelRunner
-from sgl_jax.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingMetadata
 
 from rowseed import NO_TOKEN
-from rowseed.integrations._hooks import around
+from rowseed.integrations._hooks import Hooks, filter_order
 from rowseed.jax import sample
 
-
-def install(order: str) -> None:
-    around(SamplingBatchInfo, "from_schedule_batch")(_with_seeds)
-    for name in "from_model_worker_batch", "from_model_worker_batch_for_precompile":
-        around(SamplingMetadata, name)(_with_seeds_on_device)
-
-    @around(ModelRunner, "sample")
-    def _(
-        unused: Any, runner: Any, logits_output: Any, metadata: Any, positions: jax.Array, *args: Any, **kwargs: Any
-    ) -> Any:
-        end_token = min(runner.model_config.hf_eos_token_id or {0})
-        return _draw(logits_output.next_token_logits, metadata, positions, order, end_token)
+_ORDER = filter_order("joint")  # its own, anywhere but on a TPU
+_BATCHES, _RUNNER = "sgl_jax.srt.sampling.sampling_batch_info", "sgl_jax.srt.model_executor.model_runner:ModelRunner"
+HOOKS = Hooks({"sgl_jax.srt.layers.sampler:Sampler.apply_penalties": "self logits sampling_metadata"})
 
 
+@HOOKS.around(f"{_RUNNER}.sample", "self logits_output sampling_metadata positions ...")
+def _sample(unused: Any, runner: Any, output: Any, metadata: Any, positions: Any, *args: Any, **kwargs: Any) -> Any:
+    return _draw(output.next_token_logits, metadata, positions, min(runner.model_config.hf_eos_token_id or {0}))
+
+
+@HOOKS.around(f"{_BATCHES}:SamplingBatchInfo.from_schedule_batch", "batch ...")
 def _with_seeds(make: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
     """The engine filters and merges this column with the others."""
     info = make(batch, *args, **kwargs)
@@ -37,6 +32,8 @@ def _with_seeds(make: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any)
     return info
 
 
+@HOOKS.around(f"{_BATCHES}:SamplingMetadata.from_model_worker_batch", "batch pad_size mesh ...")
+@HOOKS.around(f"{_BATCHES}:SamplingMetadata.from_model_worker_batch_for_precompile", "batch pad_size mesh ...")
 def _with_seeds_on_device(
     make: Callable[..., Any], batch: Any, pad_size: int = 0, mesh: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -50,10 +47,10 @@ def _with_seeds_on_device(
     return metadata
 
 
-@functools.partial(jax.jit, static_argnames=("order", "end_token"))
-def _draw(logits: jax.Array, metadata: Any, positions: jax.Array, order: Any, end_token: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="end_token")
+def _draw(logits: jax.Array, metadata: Any, positions: jax.Array, end_token: int) -> jax.Array:
     logits = Sampler().apply_penalties(logits.reshape(-1, logits.shape[-1]), metadata)
     # The engine spells a greedy request as temperature 1 with top-k 1.
-    filters = {"top_k": metadata.top_ks, "top_p": metadata.top_ps, "min_p": metadata.min_ps, "filter_order": order}
+    filters = {"top_k": metadata.top_ks, "top_p": metadata.top_ps, "min_p": metadata.min_ps, "filter_order": _ORDER}
     tokens = sample(logits, metadata.sampling_seeds, positions + 1, temperature=metadata.temperatures[:, 0], **filters)
     return jnp.where(tokens == NO_TOKEN, end_token, tokens)  # to its overlap scheduler, a negative id is a placeholder
