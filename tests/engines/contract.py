@@ -102,6 +102,15 @@ class Contract:
             engine.run(requests, 2, **engine.extra({"xtc_probability": 2}))
         assert engine.run(requests, 2) == expected(requests, 2)
 
+    def test_a_small_temperature_is_used_as_it_is(self, engine):
+        """The bias brings the two best tokens to within 0.005, so that the temperature decides between them."""
+        request = all_requests()[0]
+        (best, next_best), (_, runner_up) = (it.tolist() for it in workload.logits_before(request, [0])[0].topk(2))
+        bias = {runner_up: best - next_best - 0.005}
+        requests = request.changed(temperature=2e-4, logit_bias=bias).split(8)
+        assert engine.run(requests, 1) == expected(requests, 1)
+        assert expected(requests, 1) != expected([each.changed(temperature=0.01) for each in requests], 1)
+
     def test_shuffled_among_unseeded_requests(self, engine):
         strangers = [unseeded(), unseeded(), unseeded(temperature=2.0, top_k=100), unseeded(temperature=0)]
         requests = [*all_requests(), *strangers]

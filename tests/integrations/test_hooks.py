@@ -47,7 +47,8 @@ def test_an_added_argument_fits_and_a_changed_one_does_not(monkeypatch, tmp_path
 
 def in_vllm(extra, temperature=0.7):
     plain = vars(SamplingParams(temperature=temperature, top_p=0.9))
-    return _vllm.translated(types.SimpleNamespace(**plain, extra_args=extra), 5, None)
+    kind = types.SimpleNamespace(name="RANDOM_SEED" if temperature else "GREEDY")
+    return _vllm.translated(types.SimpleNamespace(**plain, sampling_type=kind, extra_args=extra), 5, None)
 
 
 def in_sglang(extra, temperature=0.7):

@@ -11,7 +11,8 @@ FILTER_ORDER = "min_p_first"  # that of vLLM's own sampler
 
 def translated(params: Any, seed: int | None, logit_bias: Any) -> SamplingParams:
     settings = {"seed": seed, "top_k": max(params.top_k, 0), "logit_bias": logit_bias}
-    return _serving.translated(params, settings, params.extra_args, FILTER_ORDER, is_greedy=params.temperature == 0)
+    is_greedy = params.sampling_type.name == "GREEDY"
+    return _serving.translated(params, settings, params.extra_args, FILTER_ORDER, is_greedy=is_greedy)
 
 
 def end_token(params: Any) -> int:

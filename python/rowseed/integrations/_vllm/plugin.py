@@ -22,6 +22,7 @@ _MOST_BIASED_TOKENS = 1024  # vLLM's own limit from 0.34. Each slot gets room fo
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 _ENGINE, _WORKER = "vllm.v1.engine", "vllm.v1.worker.worker_base:WorkerWrapperBase"
 HOOKS = Hooks({f"vllm.envs:{_RAY_PREFIXES}": None, "vllm.exceptions:VLLMValidationError": None})
+HOOKS.replace("vllm.sampling_params:_MAX_TEMP", 0)  # or it raises a small temperature to 0.01, for fear of overflow
 
 
 def register() -> None:
