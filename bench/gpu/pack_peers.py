@@ -16,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-FLASHINFER, VLLM = "flashinfer-python==0.7.2", "vllm==0.35.0"
+FLASHINFER, VLLM = "flashinfer-python==0.7.2", "vllm==0.36.0"
 TVM_FFI = "apache-tvm-ffi==0.1.16"  # FlashInfer's modules are bound through it, so they suit any Python
 MODULES = ("sampling", "topk", "cake_sampling")
 _IMPORTS = (TVM_FFI, "nvidia-ml-py", "packaging", "requests")  # what FlashInfer imports, beyond torch's requirements

@@ -4,7 +4,6 @@ Only their source files are loaded, so neither the engine's requirements nor its
 stay in `sys.modules`: a process that uses this module cannot run the engine.
 """
 
-import contextlib
 import functools
 import importlib.util
 import sys
@@ -43,13 +42,10 @@ def _load(device: torch.device) -> list[ModuleType]:
     for name in (*_KERNELS, *_HELPERS):
         for package in Path(*name.split(".")).parents:  # each without its __init__.py
             _stub(".".join(("vllm", *package.parts)), __path__=[str(root / package)])
-    on_gpu = timing.on_gpu(device)
-    units = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
     _stub("vllm.envs")
-    _stub("vllm.platforms", current_platform=SimpleNamespace(is_cuda_alike=lambda: on_gpu))
+    platform = SimpleNamespace(is_cuda_alike=lambda: timing.on_gpu(device), is_rocm=lambda: bool(torch.version.hip))
+    _stub("vllm.platforms", current_platform=platform)
     _stub("vllm.triton_utils", HAS_TRITON=True, triton=import_module("triton"), tl=import_module("triton.language"))
-    _stub("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)
-    _stub("vllm.utils.platform_utils", num_compute_units=lambda index=0: units)
     _stub("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=None)
     return [import_module(f"vllm.{name}") for name in _KERNELS]
 
@@ -100,7 +96,8 @@ def contender(params: list[SamplingParams], device: torch.device, vocab: int, in
     has_top_k = [0 < row.top_k < vocab for row in params]
     top_k = table["top_k"].masked_fill(table["top_k"] == 0, vocab).clamp(max=vocab).int() if any(has_top_k) else None
     top_p = table["top_p"] if any(row.top_p < 1 for row in params) else None
-    top_p_alone = any(row.top_p < 1 and not limited for row, limited in zip(params, has_top_k, strict=True))
+    if (top_k is not None or top_p is not None) and device.type != "cuda":
+        raise Unavailable("its top-k and top-p need a GPU")
     scales, has_min_p = any(row.temperature not in (0, 1) for row in params), any(row.min_p > 0 for row in params)
 
     def sample(logits: Tensor) -> object:
@@ -111,7 +108,7 @@ def contender(params: list[SamplingParams], device: torch.device, vocab: int, in
         if has_min_p:
             min_p.apply_min_p(logits, slots, table["min_p"])
         if top_k is not None or top_p is not None:
-            logits = top.apply_top_k_top_p_triton(logits, top_k, top_p, has_topp_only_rows=top_p_alone)
+            logits = top.apply_top_k_top_p_triton(logits, top_k, top_p)
         return gumbel.gumbel_sample(
             logits, slots, table["temperature"], seed, positions, apply_temperature=False, is_drafting=False
         )
