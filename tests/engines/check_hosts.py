@@ -36,17 +36,19 @@ class Source:
         path = name.replace(".", "/")
         for file, package in (f"{path}.py", name.rpartition(".")[0]), (f"{path}/__init__.py", name):
             if (self.files / file).exists():
-                return ast.parse((self.files / file).read_bytes()), package
+                # Python 3.11 cannot parse `class Name[T]`.
+                source = re.sub(rb"\b((?:class|def) \w+)\[[\w, ]+\]", rb"\1", (self.files / file).read_bytes())
+                return ast.parse(source), package
         return None
 
     def find(self, module, path):
-        """The node that defines a dotted name, through imports and base classes, or None."""
+        """What defines a dotted name, through imports and base classes, or None."""
         if (found := self.module(module)) is None:
             return None
-        (node, package), (first, *rest) = found, path.split(".")
-        node = definitions(node).get(first)
-        if node is None and not rest:
-            return self.module(f"{module}.{first}")
+        (tree, package), (first, *rest) = found, path.split(".")
+        if (node := definitions(tree).get(first)) is None:
+            starred = (it.module for it in tree.body if isinstance(it, ast.ImportFrom) and it.names[0].name == "*")
+            return next(filter(None, (self.find(origin, path) for origin in starred)), self.module(f"{module}.{path}"))
         if isinstance(node, ast.ImportFrom):
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             [name] = (alias.name for alias in node.names if (alias.asname or alias.name) == first)
@@ -70,8 +72,8 @@ def definitions(scope):
                 found |= {alias.asname or alias.name: node for alias in node.names}
             case ast.Name(ctx=ast.Store()):
                 found[node.id] = scope
-            case _:
-                found |= definitions(node)
+            case _:  # a class that is built again from its own body keeps its methods
+                found = definitions(node) | found
     return found
 
 
@@ -84,7 +86,8 @@ def parameters(node):
     args = node.args
     positional = [*args.posonlyargs, *args.args]
     defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
-    return {arg.arg: default is None for arg, default in zip([*positional, *args.kwonlyargs], defaults, strict=True)}
+    every = zip([*positional, *args.kwonlyargs], defaults, strict=True)
+    return {arg.arg: default is None for arg, default in every if arg.arg != "cls"}
 
 
 def problems(wheel, hooks):

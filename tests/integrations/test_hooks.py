@@ -39,10 +39,35 @@ def test_an_added_argument_fits_and_a_changed_one_does_not(monkeypatch, tmp_path
             _hooks.require_hooks("torch", "1.0", hooks)
 
     with zipfile.ZipFile(tmp_path / "host.whl", "w") as wheel:
-        wheel.writestr("host/__init__.py", "from .inner import Host")
-        wheel.writestr("host/inner.py", source)
+        wheel.writestr("host/__init__.py", "from host.outer import *")
+        wheel.writestr("host/outer.py", "from .inner import Host")
+        wheel.writestr("host/inner.py", source + "Host = rebuilt(Host)\nclass Generic[T]: pass")
     *changed, missing = check_hosts.problems(tmp_path / "host.whl", hooks | {"host:Host.gone": None})
     assert (not changed, missing) == (fits, "host:Host.gone is missing")
+
+
+def test_hooks_are_installed_together_or_not_at_all(monkeypatch):
+    host, plugin = types.ModuleType("host"), types.ModuleType("plugin.hooks")
+    host.add, host.LIMIT = lambda a, b=0, new=0: a + b + new, 1
+    plugin.HOOKS = hooks = _hooks.Hooks({"host:gone": None})
+    hooks.around("host:add", "a ...")(lambda add, a, *args, **kwargs: add(10 * a, *args, **kwargs))
+    hooks.replace("host:LIMIT", 0)
+    for module in host, plugin:
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    for modules, problem in (["hooks"], "host:gone is missing"), (["hooks", "absent"], "No module named"):
+        with pytest.raises(RuntimeError, match=f"{problem}.*Tested versions: 1"):
+            _hooks.install("torch", "1", "plugin", *modules)
+        assert (host.add(1), host.LIMIT) == (1, 1)
+    host.gone = None
+    _hooks.install("torch", "1", "plugin", "hooks")
+    assert (host.add(1, 2, new=3), host.LIMIT) == (15, 0)
+
+
+@pytest.mark.parametrize("host", check_hosts.HOSTS)
+def test_the_check_from_source_finds_each_host_s_hooks_without_the_host(host):
+    hooks = check_hosts.needs(host)
+    assert len(hooks) > 9 and all(name.startswith(check_hosts.HOSTS[host][0]) for name in hooks)
+    assert any("Sampler." in name and expected for name, expected in hooks.items())
 
 
 def in_vllm(extra, temperature=0.7):
