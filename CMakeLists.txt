@@ -24,4 +24,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_variant(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512ifma)
 endif()
 
+include(csrc/invariant/invariant.cmake)
 include(csrc/cuda/cuda.cmake)

@@ -73,6 +73,10 @@ def test_the_way_from_rollout_to_loss_reaches_the_weights():
     assert gradient.isfinite().all() and gradient.any()
 
 
+def test_the_invariant_trainer_s_log_probabilities_have_a_gradient():
+    assert run("docs/invariance.md")["new"].logprobs.requires_grad
+
+
 def test_the_samplers_page_has_every_setting():
     text = (CHECKOUT / "docs/samplers.md").read_text()
     assert [name for name in vars(rowseed.SamplingParams()) if f"`{name}`" not in text] == ["seed", "filter_order"]

@@ -36,6 +36,7 @@ def linear_logprobs(
 
     Both results are differentiable in `hidden`, `weight` and `bias`. The logits come from torch's own matmul, so the
     results' last bits follow that matmul's, which can change with the shapes, the device and torch's version.
+    With the head of a model that `batch_invariant` has changed, they are that model's logits, to the bit.
 
     Args:
         hidden: [..., D]. A setting has one value for each entry of its first axis.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rowseed import _backends
+from rowseed._invariant import heads, kernels
 
 from . import autograd, ops
 from .batch import SCALE, Batch
@@ -69,6 +70,7 @@ class _Tiles:
         self.hidden, self.head = hidden.to(head.dtype).contiguous(), head
         self.chunks = _slices(len(hidden), min(_CHUNK_LOGITS // head.vocab, _MOST_TOKENS))
         self.slabs = _slices(len(head.weight), min(_SLAB_WEIGHTS // max(hidden.shape[1], 1), _MOST_IDS))
+        self.invariant = heads.is_marked(head.weight)
         self._weight, self._logits = _Buffer(hidden, head.dtype), _Buffer(hidden, head.dtype)
 
     def weight(self, ids: slice) -> Tensor:
@@ -77,13 +79,19 @@ class _Tiles:
     def logits(self, tokens: slice, ids: slice, weight: Tensor) -> Tensor:
         head, hidden = self.head, self.hidden[tokens]
         logits = self._logits.shaped(len(hidden), len(weight))
-        if head.bias is None:
+        bias = None if head.bias is None else head.bias[ids].to(head.dtype)
+        if self.invariant:
+            logits.copy_(kernels.native().linear(hidden, weight, bias))
+        elif bias is None:
             torch.mm(hidden, weight.T, out=logits)
         else:
-            torch.addmm(head.bias[ids].to(head.dtype), hidden, weight.T, out=logits)
+            torch.addmm(bias, hidden, weight.T, out=logits)
         if head.scale != 1:
             logits.mul_(head.scale)
-        return logits if head.softcap is None else logits.div_(head.softcap).tanh_().mul_(head.softcap)
+        if head.softcap is None:
+            return logits
+        logits.div_(head.softcap)
+        return (logits.copy_(kernels.native().tanh(logits)) if self.invariant else logits.tanh_()).mul_(head.softcap)
 
 
 def _part(batch: Batch, tokens: slice, logits: Tensor) -> Batch:

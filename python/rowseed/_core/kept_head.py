@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from rowseed._invariant import heads, kernels
+
 _GATHERED = 1 << 21  # weights at once on a CPU, so that they are still in its cache for their products
 _GATHERED_ELSEWHERE = 1 << 25  # an accelerator wants few launches
 
@@ -27,7 +29,11 @@ def _products(hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, 
         chunk = safe[start : start + step]
         torch.index_select(weight, 0, chunk.flatten(), out=gathered[: chunk.numel()])
         rows = cast[: chunk.numel()].copy_(gathered[: chunk.numel()]).view(*chunk.shape, depth)
-        logits[start : start + step].baddbmm_(rows, vectors[start : start + step])
+        if heads.is_marked(weight):
+            for token, own in enumerate(rows, start):
+                logits[token, :, 0] = kernels.native().linear(vectors[token, :, 0], own, logits[token, :, 0])
+        else:
+            logits[start : start + step].baddbmm_(rows, vectors[start : start + step])
     return logits[..., 0].masked_fill(ids < 0, 0)
 
 

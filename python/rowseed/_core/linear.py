@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowseed._invariant import heads
+
 from . import arguments, autograd, values
 from .arguments import INTEGER_DTYPES, LOGIT_DTYPES
 from .batch import BLOCK, MAX_VOCAB, Batch
@@ -87,7 +89,7 @@ def over_kept_ids(
     logits = (logits if summed is None else summed(logits)) * head.scale
     live = live & ~logits.isnan()  # dead either way, but tanh would turn its gradient of 0 into NaN
     if head.softcap is not None:
-        logits = (logits.masked_fill(~live, 0) / head.softcap).tanh() * head.softcap
+        logits = heads.capped(logits.masked_fill(~live, 0), head.weight, head.softcap)
 
     columns = torch.searchsorted(ids, scored.contiguous()).clamp(max=width)
     columns = torch.where(ids.gather(1, columns) == scored, columns, 0)
