@@ -82,9 +82,10 @@ class _Trial:
             Sample(
                 id=number,
                 tokens=[],
-                prompt_tokens=ids_of(server.tokenizer, Prompt(number, prompts[place], "a prompt"), None),
+                prompt_tokens=ids_of(server.tokenizer, Prompt(number, prompts[place], "a prompt", {}, {}), None),
                 params=SamplingParams(seed=derive_seed(int(four_bits), topics, number), **_SETTINGS),
                 max_new_tokens=self.length,
+                end_tokens=server.end_tokens,
             )
             for number, place in enumerate(itertools.cycle(order))
         )

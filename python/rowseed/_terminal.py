@@ -17,7 +17,12 @@ def console(stderr: bool = False) -> Console:
 
 def printable(text: str) -> str:
     """With the control characters that a terminal would obey written as escapes, but for tabs and newlines."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda it: one_line(it[0]), text)
+
+
+def one_line(text: str) -> str:
+    """With an escape for each character that cannot be seen, so that a user's text cannot forge or reorder a line."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 @contextlib.contextmanager
@@ -57,7 +62,7 @@ def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
 
 def tell(message: str) -> None:
     """On stderr. It may quote a user's text."""
-    print(printable(message), file=sys.stderr)
+    print(one_line(message), file=sys.stderr)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,7 +26,8 @@ FLAGS = ["--max-new-tokens", "3", "--seed", str(2**64 - 1), "--seed=-7", "--top-
 def recorded():
     """From another process, started in the checkout as a developer would."""
     command = [sys.executable, "-m", "rowseed", "generate", *PROMPTS, *FLAGS, "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=600)
+    env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}  # a record has the number
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], env=env, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "Sampling: 2 of 2" in done.stderr
     return json.loads(done.stdout)

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from byte_models import lines, save
 
 from rowseed import SamplingParams, derive_seed
 from rowseed._backends.reference import stream
 from rowseed._cli import main
 from rowseed._core import constants
 from rowseed._runs import forward
-from rowseed._runs.samples import read_run
+from rowseed._runs.reading import open_run
 from rowseed._runs.writing import RunFile
 
 LINES = [
@@ -59,15 +60,6 @@ def generate(run, model, tmp_path, monkeypatch):
         return run("generate", "--model", model, "--input", "prompts", "--out", out, *flags)
 
     return generate
-
-
-def lines(data):
-    return [json.loads(line) for line in (data if isinstance(data, bytes) else Path(data).read_bytes()).splitlines()]
-
-
-def save(name, listed):
-    Path(name).write_text("".join(json.dumps(line) + "\n" for line in listed))
-    return name
 
 
 def copied(model, **settings):
@@ -142,7 +134,7 @@ def test_order_and_batches_do_not_matter(generate, whole):
 
 
 def test_a_file_as_windows_saves_it_with_blank_lines(generate, whole):
-    assert generate(*FLAGS, text=("\n" + CLEAN.replace("\n", "\r\n \r\n")).encode("utf-8-sig"))[0] == 0
+    assert generate(*FLAGS, text=("\n" + CLEAN.replace("\n", "\r\n \r\n")).encode("utf-16"))[0] == 0
     assert Path("run").read_bytes() == whole
 
 
@@ -205,7 +197,7 @@ def test_one_process_writes_a_run_at_a_time(generate, whole):
         ('{"messages": [{"role": "user"}]}', "line 5 of prompts: Object missing required field `content`"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "Invalid enum value 'image'"),
         ('{"prompt": "\\ud800"}', "line 5 of prompts is not valid UTF-8"),
-        ('{"prompt": "é"}'.encode("cp1252"), "line 5 of prompts is not valid JSON: 'utf-8' codec"),
+        ('{"prompt": "é"}'.encode("cp1252"), r"a file is not UTF-8, at b'"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work(generate, line, message):
@@ -348,4 +340,5 @@ def test_diff_shows_long_lists_from_where_they_part_and_no_filter_of_greedy_draw
 
 def test_a_stored_run_opens_whole():
     stored = Path(__file__).parents[1] / "stored/run-1.jsonl"
-    assert lines(b"".join(sample.to_line() for sample in read_run(stored))) == lines(stored)
+    with open_run(stored) as samples:
+        assert lines(b"".join(sample.to_line() for sample in samples.values())) == lines(stored)

@@ -63,14 +63,14 @@ def test_padding_that_is_counted_is_a_shift_for_each_sample():
 def test_one_bad_sample_is_not_lost_among_many():
     samples = [served(id, shift=int(id == 37)) for id in range(40)]
     report = audit(samples, logits_of)
-    assert (report.finding.cause, report.suspects) == ("offset", [samples[37]])
+    assert (report.finding.cause, report.suspects) == ("offset", [samples[37].key])
 
 
 def test_one_token_that_could_not_be_drawn_fails_the_run():
     samples = [served(id, stated=SamplingParams(logit_bias={3: -math.inf})) for id in range(4)]
     samples[2].tokens[50] = 3
     report = audit(samples, logits_of)
-    assert report.suspects == [samples[2]] and report.worst[0][::2] == (math.inf, 50) and report.mean_margin < 1
+    assert report.suspects == [samples[2].key] and report.worst[0][::2] == (math.inf, 50) and report.mean_margin < 1
 
 
 def test_tolerance_admits_a_noisy_model_and_still_finds_a_temperature():

@@ -37,8 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        _terminal.tell(f'rowseed: error: a file is not UTF-8, at {near!r}. Save it so: in Excel, as "CSV UTF-8"')
+        return 2
     except Exception as error:
         explained = isinstance(error, (ValueError, OSError, RuntimeError))
         message = f"{'' if explained else f'{type(error).__name__}: '}{error}"  # which may quote a user's file
-        print(f"rowseed: error: {_terminal.printable(message)}", file=sys.stderr)
+        _terminal.tell(f"rowseed: error: {message}")
         return 2

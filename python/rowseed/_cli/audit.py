@@ -19,7 +19,8 @@ from rowseed import _terminal
 from rowseed._runs import DTYPES, forward
 from rowseed._runs.audit import Miss, Report, audit
 from rowseed._runs.evidence import MAX_TOLERANCE
-from rowseed._runs.samples import Sample, read_run
+from rowseed._runs.reading import open_run
+from rowseed._runs.samples import Sample
 from rowseed._runs.texts import text_of
 
 from . import flags
@@ -29,12 +30,14 @@ if TYPE_CHECKING:
 
 SUMMARY = "check that a model and its settings drew a run's tokens"
 _EDGES = 0.01, 0.03, 0.1, 0.3, 1, 3, 10
+_Weights = tuple[str | None, str | None, str | None]  # a model, its revision and its digest
 _CONTEXT, _BAR, _ENOUGH_TOKENS = 12, 40, 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="RUN", help="from rowseed generate, or from a server's replies")
     parser.add_argument("--model", metavar="NAME", help="a name on the Hub, or a folder (default: the run's)")
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the Hub (default: the run's)")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="of the audit's pass (default: float32)")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     about = "allow this many times the usual misses, for a model with noisy logits (default: 1)"
@@ -48,30 +51,42 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--tolerance must be above 0 and at most {MAX_TOLERANCE}, got {arguments.tolerance}")
     if arguments.plot is not None:
         _check_plot(arguments.plot)
-    device, samples = _terminal.choose_device(arguments.device), read_run(arguments.file)
-    if not any(sample.tokens for sample in samples):
-        raise ValueError(f"{arguments.file} has no tokens")
-    name, revision = arguments.model, None
-    if name is None:
-        (name, revision), *others = {(sample.model, sample.revision) for sample in samples}
-        if name is None or others:
-            raise ValueError(f"the lines of {arguments.file} do not name one model: pass --model")
-    model = flags.load_model(name, revision, arguments.dtype, device)
-    for sample in samples:
-        forward.check(model, sample)
+    device, sources = _terminal.choose_device(arguments.device), set[_Weights]()
+    with open_run(arguments.file, lambda it: sources.add((it.model, it.revision, it.digest))) as stored:
+        samples = stored.values()
+        if not any(sample.tokens for sample in samples):
+            raise ValueError(f"{arguments.file} has no tokens")
+        model = _model(arguments, sources, device)
+        for sample in samples:
+            forward.check(model, sample)
+        with _terminal.bar("Auditing", len(samples)) as advance:
 
-    with _terminal.bar("Auditing", len(samples)) as advance:
+            def logits_of(sample: Sample) -> Iterator[Tensor]:
+                yield from forward.logits(model, sample)
+                advance(1)
 
-        def logits_of(sample: Sample) -> Iterator[Tensor]:
-            yield from forward.logits(model, sample)
-            advance(1)
-
-        report = audit(samples, logits_of, arguments.tolerance)
+            report = audit(samples, logits_of, arguments.tolerance)
     result = _result(report, len(samples), model)
-    print(json.dumps(result, indent=2) if arguments.json else _terminal.printable("\n".join(_lines(result, report))))
+    print(
+        json.dumps(result, indent=2) if arguments.json else "\n".join(map(_terminal.one_line, _lines(result, report)))
+    )
     if arguments.plot is not None:
         _plot(result, arguments.plot)
     return int(not result["fits"])
+
+
+def _model(arguments: argparse.Namespace, sources: set[_Weights], device: torch.device) -> "Model":
+    name, revision = arguments.model, arguments.revision
+    named = {source[:2] for source in sources if arguments.model in (None, source[0])}
+    if len(named) == 1:
+        [(name, stored_revision)] = named
+        revision = revision or stored_revision
+    if name is None:
+        raise ValueError(f"the lines of {arguments.file} do not name one model: pass --model")
+    model = flags.load_model(name, revision, arguments.dtype, device)
+    if model.source.digest is not None and {digest for *_, digest in sources} - {None, model.source.digest}:
+        _terminal.tell(f"{name} now has other weights, or another config, than the run was made with.")
+    return model
 
 
 def _result(report: Report, samples: int, model: "Model") -> dict[str, Any]:
@@ -81,13 +96,13 @@ def _result(report: Report, samples: int, model: "Model") -> dict[str, Any]:
         "cause": report.finding.cause,
         "detail": report.finding.detail or None,
         "p_value": 10**-report.finding.evidence,
-        "model": model.about["model"],
+        "model": model.source.model,
         "samples": samples,
         "tokens": report.tokens,
         "differing": len(report.margins),
         "differing_share": len(report.margins) / report.tokens,
         "mean_margin": report.mean_margin,
-        "suspects": [{"id": sample.id, "sample": sample.sample} for sample in report.suspects],
+        "suspects": [key._asdict() for key in report.suspects],
         "margins": [{"from": low, "tokens": count} for low, count in zip((0, *_EDGES), bins.tolist(), strict=True)],
         "worst": [_place(miss, model) for miss in report.worst],
     }
@@ -124,11 +139,11 @@ def _lines(result: dict[str, Any], report: Report) -> Iterator[str]:
     )
     if not result["differing"]:
         return
-    yield "\nTokens that differ, by their margin in nats:"
+    yield from ("", "Tokens that differ, by their margin in nats:")
     most = max(row["tokens"] for row in result["margins"])
     for row in result["margins"]:
         yield f"  from {row['from']:<5} {row['tokens']:>7,} {'#' * math.ceil(_BAR * row['tokens'] / most)}".rstrip()
-    yield "\nThe worst places:"
+    yield from ("", "The worst places:")
     for miss, place in zip(report.worst, result["worst"], strict=True):
         yield f"  {miss.sample}, token {miss.position}, margin {miss.margin:.3g}"
         yield f"    after {place['context']!r} the run has {place['given']!r}, and the model draws {place['drawn']!r}"

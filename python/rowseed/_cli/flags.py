@@ -48,7 +48,7 @@ def settings(arguments: argparse.Namespace) -> dict[str, list[Any]]:
     return given
 
 
-def load_model(name: str, revision: str | None, dtype: str | None, device: torch.device) -> "Model":
+def load_model(name: str, revision: str | None, dtype: str | None, device: torch.device | None) -> "Model":
     with _terminal.progress("Loading the model"):
         try:
             from rowseed._runs.model import Model

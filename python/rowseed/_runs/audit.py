@@ -1,18 +1,20 @@
 """Whether a run fits a model and its stated settings, from one forward pass for each sample."""
 
+import array
 import dataclasses
 import heapq
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from .causes import Finding, Judged, examine
 from .evidence import ENOUGH, Tally
 from .passages import Passage
-from .samples import Sample
+from .samples import Key, Sample
 
 _HELD_TOKENS = 2048  # whose logits a pool keeps, to try guesses on
 _WORST = 5
@@ -31,7 +33,7 @@ class Report:
     tokens: int
     margins: Tensor  # of the tokens that differ
     worst: list[Miss]
-    suspects: list[Sample]  # those that the finding is about, if the others fit
+    suspects: list[Key]  # those that the finding is about, if the others fit
 
     @property
     def mean_margin(self) -> float:
@@ -45,21 +47,23 @@ class _Pool:
 
     judged: Judged = dataclasses.field(default_factory=list)
     tally: Tally = dataclasses.field(default_factory=Tally)
+    held: int = 0
 
     def add(self, judged: Judged, tally: Tally) -> None:
         self.tally += tally
-        for pair in judged:
-            if sum(len(passage) for passage, _ in self.judged) < _HELD_TOKENS:
-                self.judged.append(pair)
+        for passage, result in judged:
+            if self.held < _HELD_TOKENS:
+                self.judged.append((passage, result))
+                self.held += len(passage)
 
 
-def audit(samples: Sequence[Sample], logits_of: Callable[[Sample], Iterable[Tensor]], tolerance: float = 1) -> Report:
+def audit(samples: Collection[Sample], logits_of: Callable[[Sample], Iterable[Tensor]], tolerance: float = 1) -> Report:
     """`logits_of` gives the logits of a sample's tokens, in pieces.
 
     A sample that fails on its own is held apart, so that a few bad ones are not lost among many good ones.
     """
     failed, others, suspects, alone = _Pool(), _Pool(), [], 0.0
-    margins, worst = [], list[Miss]()
+    margins, worst = array.array("f"), list[Miss]()
     for sample in samples:
         own = _Pool()
         for logits in logits_of(sample):
@@ -67,14 +71,14 @@ def audit(samples: Sequence[Sample], logits_of: Callable[[Sample], Iterable[Tens
             result = passage.redraw()
             own.add([(passage, result)], Tally.of([result]))
             columns = [column[result.missed].tolist() for column in (result.margins, passage.positions, result.tokens)]
-            margins += columns[0]
+            margins.extend(columns[0])
             misses = (Miss(margin, sample, *rest) for margin, *rest in zip(*columns, strict=True))
             worst = heapq.nlargest(_WORST, [*worst, *misses], key=lambda miss: miss.margin)
         evidence = own.tally.evidence(tolerance) - math.log10(len(samples))  # each sample is one more chance to fail
         alone = max(alone, evidence)
         (failed if evidence >= ENOUGH else others).add(own.judged, own.tally)
         if evidence >= ENOUGH:
-            suspects.append(sample)
+            suspects.append(sample.key)
 
     finding, total = examine(others.judged, others.tally.evidence(tolerance), tolerance), failed.tally + others.tally
     misfit = max(alone, total.evidence(tolerance))
@@ -82,4 +86,6 @@ def audit(samples: Sequence[Sample], logits_of: Callable[[Sample], Iterable[Tens
         finding = examine(failed.judged, misfit, tolerance)
     elif suspects:
         finding, suspects = examine(failed.judged + others.judged, misfit, tolerance), []
-    return Report(finding, total.tokens, torch.tensor(margins), worst, suspects if others.tally.tokens else [])
+    return Report(
+        finding, total.tokens, torch.from_numpy(numpy.array(margins)), worst, suspects if others.tally.tokens else []
+    )

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from rowseed._requests.samplers import order_of
 
 from .samples import Sample, common, differences
+from .source import WEIGHTS, differing
 
 _NEAR_TIE = 0.5  # nats; bfloat16 moves a logit of 16 to 32 by up to 0.06, and a deep model by a few times that
 
 
 class Parting(NamedTuple):
-    sample: Sample
     position: int  # of the first token that differs, from 0
-    cause: str  # "prompt", "settings" or "logits"
+    cause: str  # "prompt", "settings", "weights" or "logits"
     detail: str
     tokens: list[int | None]  # of each run; None past its end
     leads: list[float | None]
@@ -27,14 +27,16 @@ def parting(a: Sample, b: Sample) -> Parting | None:
     if a.prompt_tokens != b.prompt_tokens:
         cause, detail = "prompt", f"they differ from token {common(a.prompt_tokens, b.prompt_tokens)} on"
     elif None in tokens:
-        limits = differences(a, b, ("max_new_tokens", "stop"))
+        limits = differences(a, b, ("max_new_tokens", "stop", "end_tokens"))
         cause, detail = "settings", "; ".join(["one run stops earlier", *limits])
     elif settings := differences(_in_effect(a), _in_effect(b), ("params",)):
         cause, detail = "settings", "; ".join(settings)
+    elif (sources := differing(a, b)) and sources[0] in WEIGHTS:
+        cause, detail = "weights", "; ".join(differences(a, b, sources))
     else:
-        models = differences(a, b, ("model", "revision", "dtype", "device", "versions"))
-        cause, detail = "logits", "; ".join([_closeness(leads, a.leads is not None or b.leads is not None), *models])
-    return Parting(a, at, cause, detail, tokens, leads)
+        closeness = _closeness(leads, a.leads is not None or b.leads is not None)
+        cause, detail = "logits", "; ".join([*differences(a, b, sources), closeness])
+    return Parting(at, cause, detail, tokens, leads)
 
 
 def _in_effect(sample: Sample) -> Sample:

@@ -14,6 +14,7 @@ ENOUGH = 3.0
 # filter's edge. Rounding cannot explain the third. The shares were set on bench/detection.py's calibration prompts,
 # where they are 2% and 0.1%.
 _TIERS = (0.0, 0.04), (0.5, 0.006), (12.0, 1e-7)
+USUAL_MISSES = _TIERS[0][1]
 MAX_TOLERANCE = 10
 
 

@@ -1,24 +1,15 @@
-"""JSON as people save it, with each fault named by its place."""
+"""What runs, records and files of prompts have in common."""
 
 import json
-from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
-from rowseed._requests.stored import checked, parsed
+from rowseed._requests.stored import checked
 
 FORMAT = 1  # of a run, and of a record
 Id = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | str
 _Kind = TypeVar("_Kind")
-
-
-def objects(data: bytes, file: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line that is not blank: the words that name it in a message, and its object."""
-    for number, line in enumerate(data.splitlines(), 1):
-        if line.removeprefix(b"\xef\xbb\xbf").strip():
-            place = f"line {number} of {file}"
-            yield place, checked(place, parsed(place, line), dict[str, Any])
 
 
 def checked_stored(place: str, stored: dict[str, Any], kind: type[_Kind]) -> _Kind:

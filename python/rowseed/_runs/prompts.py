@@ -1,27 +1,42 @@
-"""The input of a run: a prompt or a chat on each line."""
+"""The input of a run: what each entry asks for. A key that would change its prompt is honoured or refused."""
 
 import dataclasses
 import json
+import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from rowseed import SamplingParams
-from rowseed._requests.stored import checked
+from rowseed._requests.stored import checked, parsed
 
-from .lines import Id, checked_text, objects
+from .lines import Id, checked_text
 
 Messages = list[dict[str, Any]]
 
-# A line may have columns of its own, such as its answer. These would look as if they had an effect.
-_SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
-_SETTINGS |= {"params", "max_tokens", "max_new_tokens", "max_completion_tokens", "stop", "system", "tools"}
+# An entry may have columns of its own, such as its answer. In a request to an engine, these would have an effect.
+_REFUSED = {field.name for field in dataclasses.fields(SamplingParams)} | {
+    *("params", "sampling_params", "body", "extra_body", "max_tokens", "max_new_tokens", "max_completion_tokens"),
+    *("min_new_tokens", "stop", "stop_token_ids", "ignore_eos", "response_format", "structured_outputs"),
+    *("system_prompt", "prefix", "suffix", "chat_template", "tool_choice", "functions", "reasoning_effort"),
+    *("prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "multi_modal_data", "image", "images", "audio"),
+}
+_FOR_CHATS = "system", "tools", "documents", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"
+_OPTIONS = *_FOR_CHATS[1:], "add_special_tokens"
 
 
 class Prompt(NamedTuple):
     id: Id
     content: str | Messages
     place: str  # names it in a message
+    options: dict[str, Any]  # the keys that say how the content becomes tokens, under vLLM's names
+    columns: dict[str, Any]  # the user's own keys
+
+    @property
+    def ends_in_an_answer(self) -> bool:
+        last = {} if isinstance(self.content, str) else self.content[-1]
+        return last.get("role") == "assistant" and "tool_calls" not in last
 
 
 class _Part(msgspec.Struct):
@@ -29,45 +44,89 @@ class _Part(msgspec.Struct):
     text: str
 
 
+class _Function(msgspec.Struct):
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function | None = None
+
+
 class _Message(msgspec.Struct):
     role: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]+\Z")]  # most templates would write "User" into the prompt
-    content: str | list[_Part]
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and not self.tool_calls:
+            raise ValueError("Object missing required field `content`")
 
 
-class _Line(msgspec.Struct):
+_Chat = Annotated[list[_Message], msgspec.Meta(min_length=1)]
+
+
+class _Entry(msgspec.Struct):
     id: Id | None = None
-    prompt: str | None = None
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)] | None = None
+    prompt: str | _Chat | None = None  # TRL's data sets have their chats here
+    messages: _Chat | None = None
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
 
 
-def read_prompts(data: bytes, file: str) -> list[Prompt]:
-    """Blank lines do not count for the number that stands in for an id, so they change no seed."""
+KEYS: tuple[str, ...] = _Entry.__struct_fields__
+
+
+def prompts_in(entries: Iterable[tuple[str, dict[str, Any]]], as_chats: bool = False) -> list[Prompt]:
+    """Each entry comes with the words that name it. One that has no id gets its number, from 1."""
     prompts: dict[Id, Prompt] = {}
-    for number, (place, line) in enumerate(objects(data, file), 1):
-        prompt = prompt_of(place, line, number)
+    for number, (place, entry) in enumerate(entries, 1):
+        prompt = _prompt(place, entry, number, as_chats)
         if prompts.setdefault(prompt.id, prompt) is not prompt:
             raise ValueError(f"{place} repeats the id {json.dumps(prompt.id)} of {prompts[prompt.id].place}")
-    if not prompts:
-        raise ValueError(f"{file} has no prompts")
     return list(prompts.values())
 
 
-def prompt_of(place: str, line: dict[str, Any], number: int) -> Prompt:
-    for key, value in line.items():
-        if key in _SETTINGS and value is not None:
-            raise ValueError(f'{place} has "{key}", which a line cannot set: remove or rename it')
-        if (meant := key.strip().lower()) != key and meant in _Line.__struct_fields__ and meant not in line:
+def _prompt(place: str, entry: dict[str, Any], number: int, as_chat: bool) -> Prompt:
+    # pandas writes a missing value as null or NaN, and then all the integers of its column with a decimal point.
+    given = {key: it for key, it in entry.items() if it is not None and not (type(it) is float and math.isnan(it))}
+    if type(own := given.get("id")) is float and own.is_integer() and abs(own) < 1 << 53:
+        given["id"] = int(own)
+    for key in given:
+        if (meant := key.strip().lower()) in _REFUSED:
+            raise ValueError(f"{place} has {json.dumps(key)}, which a line cannot set: remove or rename it")
+        if meant != key and meant in KEYS and meant not in given:
             raise ValueError(f'{place} has {json.dumps(key)}: write it as "{meant}"')
-    given = checked(place, line, _Line)
-    if (given.prompt is None) == (given.messages is None):
-        keys = json.dumps([key for key in line if line[key] is not None])[:100]
+    checked(place, given, _Entry)
+    if ("prompt" in given) == ("messages" in given):
+        keys = json.dumps(list(given))[:100]
         raise ValueError(f'{place} must have either "prompt" or "messages", but it has values for {keys}')
-    content = [_joined(message) for message in line["messages"]] if given.prompt is None else given.prompt
-    checked_text(place, json.dumps([given.id, content], ensure_ascii=False))
-    return Prompt(number if given.id is None else given.id, content, place)
+    checked_text(place, json.dumps([given.get(key) for key in KEYS], ensure_ascii=False))
+
+    content: Any = given.get("prompt", given.get("messages"))
+    if isinstance(content, str) and as_chat:
+        content = [{"role": "user", "content": content}]
+    if isinstance(content, str):
+        if for_chats := [key for key in _FOR_CHATS if given.get(key)]:
+            raise ValueError(f'{place} has "{for_chats[0]}", which only a chat can have: pass --chat')
+    else:
+        if given.get("system") and content[0]["role"] == "system":
+            raise ValueError(f'{place} has "system", and a system message too: give one of them')
+        system = [{"role": "system", "content": given["system"]}] if given.get("system") else []
+        content = [*system, *(_message(place, message) for message in content)]
+    options = {key: given[key] for key in _OPTIONS if key in given}
+    columns = {key: value for key, value in given.items() if key not in KEYS}
+    return Prompt(given.get("id", number), content, place, options, columns)
 
 
-def _joined(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's other form of content is a list of parts. vLLM joins them with newlines too."""
-    parts = message["content"]
-    return message if isinstance(parts, str) else {**message, "content": "\n".join(part["text"] for part in parts)}
+def _message(place: str, message: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM hands it to a template, which asks whether a key is there, and takes a call's arguments as an object."""
+    message = {"content": ""} | {key: value for key, value in message.items() if value not in (None, [])}
+    for call in message.get("tool_calls", ()):
+        if isinstance(arguments := (call.get("function") or {}).get("arguments"), str):
+            call["function"]["arguments"] = parsed(f"a tool call's arguments in {place}", arguments or "{}")
+    return message

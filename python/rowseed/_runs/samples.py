@@ -2,19 +2,21 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from rowseed import SamplingParams
+from rowseed._requests.stored import checked, parsed
 
-from .lines import FORMAT, Id, checked_stored, objects
+from .lines import FORMAT, Id, checked_stored
+from .source import SOURCE_FIELDS, Source
 
-LINE_START = b'{"format": %d, "id": ' % FORMAT
 _SHOWN = 60  # characters of a value in a message
+# The first runs had these, even where they were null. Any other field is written only if it is known.
+_ALWAYS_WRITTEN = "text", "finish", "leads", "run_seed", "date", "revision"
 
 Tokens = list[Annotated[int, Meta(ge=0)]]
 if TYPE_CHECKING:
@@ -27,7 +29,15 @@ def params_of(stored: Any) -> SamplingParams:
     return stored if isinstance(stored, SamplingParams) else SamplingParams.from_json(json.dumps(stored))
 
 
-class Sample(msgspec.Struct, kw_only=True):
+class Key(NamedTuple):
+    id: Id
+    sample: int
+
+    def __str__(self) -> str:
+        return f"id {json.dumps(self.id, ensure_ascii=False)}, sample {self.sample}"
+
+
+class Sample(Source, kw_only=True):
     """Token j is drawn at the offset `len(prompt_tokens) + j`."""
 
     id: Id
@@ -39,14 +49,10 @@ class Sample(msgspec.Struct, kw_only=True):
     prompt_tokens: Annotated[Tokens, Meta(min_length=1)]
     params: Params
     run_seed: Annotated[str, Meta(pattern="^-?[0-9]{1,20}$")] | None = None
-    max_new_tokens: int | None = None
+    max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
     stop: list[str] | None = None
+    end_tokens: Tokens | None = None
     date: str | None = None  # that the chat template saw, if it reads one
-    model: str | None = None
-    revision: str | None = None
-    dtype: str | None = None
-    device: str | None = None
-    versions: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         self.params = params_of(self.params)
@@ -54,50 +60,44 @@ class Sample(msgspec.Struct, kw_only=True):
             raise ValueError('"leads" must have a number or null for each token')
 
     @property
-    def key(self) -> tuple[Id, int]:
-        return self.id, self.sample
+    def key(self) -> Key:
+        return Key(self.id, self.sample)
 
     def __str__(self) -> str:
-        return f"id {json.dumps(self.id, ensure_ascii=False)}, sample {self.sample}"
+        return str(self.key)
 
     def with_settings(self, **settings: Any) -> "Sample":
         return msgspec.structs.replace(self, params=dataclasses.replace(self.params, **settings))
 
     def to_line(self) -> bytes:
-        stored = {"format": FORMAT, **msgspec.structs.asdict(self), "params": json.loads(self.params.to_json())}
-        return json.dumps(stored, allow_nan=False).encode() + b"\n"
+        """It starts with the id and ends with the versions, by which `RunFile` knows a line that was cut off."""
+        names = *self.__struct_fields__[len(SOURCE_FIELDS) :], *SOURCE_FIELDS
+        stored = {name: it for name in names if (it := getattr(self, name)) is not None or name in _ALWAYS_WRITTEN}
+        stored["params"] = json.loads(self.params.to_json())
+        return json.dumps({"format": FORMAT, **stored}, allow_nan=False).encode() + b"\n"
+
+    @classmethod
+    def from_line(cls, place: str, line: bytes) -> "Sample":
+        """Fields that a user has added, such as a score, are passed over."""
+        return checked_stored(place, checked(place, parsed(place, line), dict[str, Any]), cls)
 
 
-def read_run(path: Path) -> list[Sample]:
-    if not (samples := parse_run(path.read_bytes(), str(path))):
-        raise ValueError(f"{path} has no samples")
-    return samples
-
-
-def parse_run(data: bytes, file: str) -> list[Sample]:
-    """Fields that a user has added, such as a score, are passed over."""
-    places: dict[tuple[Id, int], str] = {}
-    samples = []
-    for place, line in objects(data, file):
-        samples.append(sample := checked_stored(place, line, Sample))
-        if places.setdefault(sample.key, place) != place:
-            raise ValueError(f"{place} repeats {sample}, of {places[sample.key]}")
-    return samples
-
-
-def differences(a: Sample, b: Sample, names: tuple[str, ...]) -> list[str]:
-    """In words. "params" stands for each of its fields."""
-    pairs = {name: (getattr(a, name), getattr(b, name)) for name in names if name != "params"}
-    if "params" in names:
+def differences(a: Sample, b: Sample, names: Iterable[str]) -> list[str]:
+    """In words. "params" stands for each of its fields, and "versions" for each package."""
+    pairs = {name: (getattr(a, name), getattr(b, name)) for name in names}
+    if pairs.pop("params", None):
         pairs |= {name: (value, getattr(b.params, name)) for name, value in vars(a.params).items()}
+    if "versions" in pairs and a.versions and b.versions:
+        del pairs["versions"]
+        pairs |= {f"versions of {it}": (a.versions[it], b.versions[it]) for it in a.versions if it in b.versions}
     return [_in_words(name, x, y) for name, (x, y) in pairs.items() if x != y]
 
 
 def _in_words(name: str, a: Any, b: Any) -> str:
-    """Long lists are shown from where they part."""
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple) and max(len(str(a)), len(str(b))) > _SHOWN:
+    """Long values are shown from where they part."""
+    if type(a) is type(b) and isinstance(a, list | tuple | str) and max(len(str(a)), len(str(b))) > _SHOWN:
         at = common(a, b)
-        name, a, b = f"{name}[{at}:]", a[at:], b[at:]
+        name, a, b = f"{name}[{at}:]" if at else name, a[at:], b[at:]
     return f"{name} {str(a)[:_SHOWN]} and {str(b)[:_SHOWN]}"
 
 

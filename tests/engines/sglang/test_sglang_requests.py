@@ -1,22 +1,18 @@
 """Each kind of request, on one SGLang engine."""
 
 import math
-import re
-import types
-from pathlib import Path
 
 import pytest
 import sglang_engine
 import torch
 from engines import workload
 from engines.contract import Contract, assert_kept_sets, assert_scores
-from engines.workload import END, MODEL, all_requests, expected
+from engines.workload import END, all_requests, expected
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from sglang_engine import params
 
 import rowseed
-from rowseed._cli import main
 
 
 @pytest.fixture(scope="module")
@@ -101,15 +97,3 @@ def test_settings_are_copied_when_a_request_arrives(engine):
     next(chunks)
     given["sampling_seed"], given["temperature"], given["logit_bias"]["11"] = 1, 2.0, 100
     assert [list(chunks)[-1]["output_ids"]] == expected([request])
-
-
-def test_the_manual_s_code_writes_a_run_that_passes_the_audit(engine, tmp_path):
-    def post(url, json):  # as the server's /generate does
-        return types.SimpleNamespace(json=lambda: engine.engine.generate(**json))
-
-    page = (Path(__file__).parents[3] / "docs/audit.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("joint", "top_k_first"), manual := {})
-    manual["requests"] = types.SimpleNamespace(post=post)
-    lines = (manual["from_sglang"]("", MODEL, id, [7454, 2402, 257, 640], 25) for id in range(2))
-    (run := tmp_path / "run.jsonl").write_text("".join(lines))
-    assert main(["audit", str(run), "--tolerance", "0.01"]) == 0

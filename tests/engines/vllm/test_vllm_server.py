@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -15,8 +13,6 @@ from engines import workload
 from engines.contract import unseeded
 from engines.workload import all_requests, expected, on_transformers, with_other_samplers
 from vllm_engine import ARGUMENTS, sampling_arguments
-
-from rowseed._cli import main
 
 PORT = 8123  # run.sh gives the tests a network of their own
 
@@ -86,21 +82,3 @@ def test_several_streamed_samples(client):
         for choice in chunk.choices:
             streamed[choice.index] += choice.text
     assert streamed == texts(request.split(3), 8)
-
-
-@pytest.mark.parametrize(("stated", "cause"), [(True, None), (False, "temperature")])
-def test_a_run_of_the_server_is_audited(client, tmp_path, capsys, stated, cause):
-    """With the manual's own code. A request that leaves out its temperature gets the server's."""
-    page = (Path(__file__).parents[3] / "docs/audit.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], manual := {})
-    manual["NAMES"] = [name for name in manual["NAMES"] if stated or name != "temperature"]
-
-    def ask(id):
-        return manual["from_vllm"](f"http://127.0.0.1:{PORT}", workload.MODEL, id, f"Story {id}. Once upon a time", 50)
-
-    with ThreadPoolExecutor(12) as pool:
-        (run := tmp_path / "run.jsonl").write_text("".join(pool.map(ask, range(12))))
-    status = main(["audit", str(run), "--json"])
-    result = json.loads(capsys.readouterr().out)
-    assert (status, result["cause"]) == (int(not stated), cause) and result["tokens"] > 400
-    assert result["differing"] <= 1 if stated else result["detail"] == "a temperature of about 1.1"

@@ -1,0 +1,51 @@
+"""Where a sample ends, and its text. One rule serves a model in this process and a server."""
+
+import re
+from typing import Any
+
+from .samples import Sample
+from .texts import text_of
+
+
+class Ends:
+    """As in vLLM, a stop is looked for in the text, which has no special tokens. One that names any sees them all."""
+
+    def __init__(self, tokenizer: Any, stops: list[str]) -> None:
+        self.tokenizer = tokenizer
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self.is_special = {stop: bool(self._special.search(stop)) for stop in stops}
+        # A stop spans no more tokens than it has bytes, but for special tokens within it.
+        self._reach = max((2 * len(stop.encode()) + 8 for stop in stops), default=0)
+
+    def add(self, sample: Sample, token: int) -> None:
+        """Appends the token. If that ends the sample, it gets its `finish` and its `text`."""
+        sample.tokens.append(token)
+        if self._may_have_stopped(sample) and (cuts := self._texts_up_to_a_stop(sample)):
+            sample.finish, sample.text = "stop", min(cuts, key=len)
+        elif token in (sample.end_tokens or ()):
+            self.finish(sample, "end")
+        elif len(sample.tokens) == sample.max_new_tokens:
+            self.finish(sample, "length")
+
+    def finish(self, sample: Sample, reason: str) -> None:
+        sample.finish, sample.text = reason, self._text(sample)
+
+    def _text(self, sample: Sample) -> str:
+        ended = sample.tokens[-1] in (sample.end_tokens or ())
+        return text_of(self.tokenizer, sample.prompt_tokens, sample.tokens[:-1] if ended else sample.tokens)
+
+    def _may_have_stopped(self, sample: Sample) -> bool:
+        """Decoding the whole text at each step would take time as the square of its length."""
+        tail = (sample.prompt_tokens[-1:] + sample.tokens[-self._reach :]) if self._reach else []
+        texts = {special: text_of(self.tokenizer, [], tail, special) for special in {*self.is_special.values()}}
+        # Some tokenizers drop the space that a text starts with.
+        return any(stop in f" {texts[special]}" for stop, special in self.is_special.items())
+
+    def _texts_up_to_a_stop(self, sample: Sample) -> list[str]:
+        plain, whole = self._text(sample), text_of(self.tokenizer, sample.prompt_tokens, sample.tokens, special=True)
+        return [
+            self._special.sub("", whole.partition(stop)[0]) if special else plain.partition(stop)[0]
+            for stop, special in self.is_special.items()
+            if stop in (whole if special else plain)
+        ]
