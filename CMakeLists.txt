@@ -7,9 +7,28 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# The first module also brings nanobind's own library, whose files compile sooner as one.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+nanobind_add_module(builds STABLE_ABI NOMINSIZE csrc/builds.cpp)
+set(CMAKE_UNITY_BUILD OFF)
+install(TARGETS builds LIBRARY DESTINATION rowseed/_native)
+
+# With ROWSEED_CPU=native in the environment, only the best build for this processor is made.
+if("$ENV{ROWSEED_CPU}" STREQUAL "native")
+  try_run(status compiled ${CMAKE_BINARY_DIR} ${PROJECT_SOURCE_DIR}/csrc/builds.cpp
+          COMPILE_DEFINITIONS -DROWSEED_PROGRAM -DROWSEED_BEST_ONLY=1 RUN_OUTPUT_VARIABLE best_builds)
+elseif(NOT "$ENV{ROWSEED_CPU}" STREQUAL "")
+  message(FATAL_ERROR "rowseed: ROWSEED_CPU must be native, or unset, got '$ENV{ROWSEED_CPU}'")
+endif()
+target_compile_definitions(builds PRIVATE ROWSEED_BEST_ONLY=$<BOOL:${best_builds}>)
+
 # Each instruction set gets a module of its own, so the linker cannot hand one's inline functions to another.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 function(add_cpu_variant name)
+  if(best_builds AND NOT cpu_${name} IN_LIST best_builds)
+    return()
+  endif()
   nanobind_add_module(cpu_${name} STABLE_ABI NOMINSIZE ${cpu_sources})
   target_compile_definitions(cpu_${name} PRIVATE ROWSEED_MODULE=cpu_${name})
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})

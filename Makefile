@@ -3,7 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+# Bytecode is made for the modules that are imported, and not for all that pip installs.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# One build folder serves every install, so that nothing is compiled twice. With no GPU, only the tests that build the
+# CUDA kernel themselves need it.
+ROWSEED_CUDA ?= $(if $(shell command -v nvidia-smi),,0)
+BUILD := ROWSEED_CUDA=$(ROWSEED_CUDA) $(INSTALL) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENGINES := $(patsubst tests/engines/%/setup.sh,%,$(wildcard tests/engines/*/setup.sh))
@@ -68,10 +74,14 @@ $(VENV)/.torch:
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-$(VENV)/.installed: $(VENV)/.torch $(SOURCES)
-	$(INSTALL) --editable '.[transformers]'
+$(VENV)/.tools: $(VENV)/.torch pyproject.toml
+	$(INSTALL) 'scikit-build-core>=0.11' 'nanobind>=2.4' cmake ninja
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch $(SOURCES)
-	$(INSTALL) --editable '.[dev]'
+$(VENV)/.installed: $(VENV)/.tools $(SOURCES)
+	ROWSEED_CPU=native $(BUILD) '.[transformers]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.tools $(SOURCES)
+	$(BUILD) '.[dev]'
 	touch $(VENV)/.installed $@

@@ -7,20 +7,7 @@
 using namespace rowseed;
 using namespace rowseed::cpu;
 
-// The builds that this processor can run, best first. CMakeLists.txt has the flags of each.
-static const char *runnable_variants() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
-    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512ifma");
-    return avx512 ? "avx512 avx2 portable" : "avx2 portable";
-  }
-#endif
-  return "portable";
-}
-
 NB_MODULE(ROWSEED_MODULE, module) {
-  module.def("runnable_variants", runnable_variants);
   module.def("swap_scan_pattern", [] { prefetches_itself = !prefetches_itself; });
   binding::def(module, "use_openmp", use_openmp);
   binding::def(module, "run", run);

@@ -128,18 +128,6 @@ nb::object call_elementwise(nb::handle x_, void (*kernel)(int, const Tensor &, f
              [&](int threads, float *y) { kernel(threads, x, y); });
 }
 
-// The builds that this processor can run, best first. CMakeLists.txt has the flags of each.
-const char *runnable_variants() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool avx512 =
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return avx512 ? "avx512 avx2 portable" : "avx2 portable";
-  }
-#endif
-  return "portable";
-}
-
 } // namespace
 
 NB_MODULE(ROWSEED_MODULE, module) {
@@ -156,7 +144,6 @@ NB_MODULE(ROWSEED_MODULE, module) {
            {kept("float32"), kept("bfloat16"), kept("float16")}};
 
   const auto optional = nb::arg().none();
-  module.def("runnable_variants", runnable_variants);
   module.def("use_openmp", [](uintptr_t address) { cpu::use_openmp(reinterpret_cast<cpu::OpenMp>(address)); });
   module.def("linear", call_linear, nb::arg(), nb::arg(), optional);
   module.def("attention", call_attention);

@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from rowseed._invariant import kernels
+from rowseed._native.builds import invariant as runnable
 
 
 @pytest.fixture(scope="session")
 def builds():
     """Each build that this processor can run."""
-    return [kernels.build(name) for name in kernels.native().runnable_variants().split()]
+    return [kernels.build(name) for name in runnable.split()]
 
 
 @pytest.fixture

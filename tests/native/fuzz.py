@@ -61,9 +61,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--cases", type=int, default=sys.maxsize // 2)
     arguments = parser.parse_args()
-    from rowseed._native.cpu_portable import runnable_variants
+    from rowseed._native import builds
 
-    libraries = {variant: build(variant) for variant in arguments.variants or runnable_variants().split()}
+    libraries = {variant: build(variant) for variant in arguments.variants or builds.cpu.split()}
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_with_the_runtimes()
     numbers = range(arguments.first, arguments.first + arguments.cases)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import rowseed
+from rowseed._native import builds
 
 CHECKOUT = Path(__file__).parents[2]
 HAS_NVCC = bool(shutil.which("nvcc"))
@@ -81,10 +82,12 @@ def test_the_cuda_extension_imports_with_no_driver(site):
 
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
-def test_a_git_url_installs_with_no_cuda_toolkit(tmp_path):
-    install(f"git+{CHECKOUT.as_uri()}", tmp_path / "site", CUDACXX="no-such-nvcc", ROWSEED_CUDA="", **UNOPTIMISED)
+def test_a_git_url_installs_with_no_cuda_toolkit_and_for_this_processor_alone(tmp_path):
+    settings = {"CUDACXX": "no-such-nvcc", "ROWSEED_CUDA": "", "ROWSEED_CPU": "native", **UNOPTIMISED}
+    install(f"git+{CHECKOUT.as_uri()}", tmp_path / "site", **settings)
     assert_samples(tmp_path / "site")
-    assert not list(tmp_path.glob("site/rowseed/_native/cuda*"))
+    built = [path.name.partition(".")[0] for path in tmp_path.glob("site/rowseed/_native/c*.so")]
+    assert built == [f"cpu_{builds.cpu.split()[0]}"]
 
 
 def test_a_release_without_the_cuda_kernel_fails(tmp_path, capfd):

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 @functools.cache
 def native() -> ModuleType:
-    """The best build for this processor. Only the portable one is safe to import before that is known."""
-    return build(build("portable").runnable_variants().split()[0])
+    """The best build for this processor."""
+    return build(importlib.import_module("rowseed._native.builds").invariant.split()[0])
 
 
 def build(variant: str) -> ModuleType:

@@ -46,9 +46,9 @@ class CpuBackend:
         return self.module.penalise_repeats(torch.get_num_threads(), logits, history, values, breakers, entries)
 
 
-def _extension(variant: str) -> ModuleType:
+def _extension(name: str) -> ModuleType:
     try:
-        return importlib.import_module(f"rowseed._native.cpu_{variant}")
+        return importlib.import_module(f"rowseed._native.{name}")
     except ImportError as error:
         raise BackendBroken(f"its extension did not load: {error}") from None
 
@@ -56,8 +56,7 @@ def _extension(variant: str) -> ModuleType:
 def load(device: torch.device, variant: str | None = None) -> Backend:
     if device.type != "cpu":
         raise BackendUnavailable("it takes tensors on the CPU")
-    # Only the portable build is safe to import before the processor's features are known.
-    runnable = _extension("portable").runnable_variants().split()
+    runnable = _extension("builds").cpu.split()
     if variant is not None and variant not in runnable:
-        raise BackendUnavailable(f"this processor has no {variant}")
-    return CpuBackend(_extension(variant or runnable[0]))
+        raise BackendUnavailable(f"this processor has no {variant}, or this install has no such build")
+    return CpuBackend(_extension(f"cpu_{variant or runnable[0]}"))
