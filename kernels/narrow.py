@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from rowseed._backends.reference import narrowing
-from rowseed._core import batch
+from rowseed._core import requests
 
 from .arguments import Call, Settings, kernel
 from .candidates import Listed, first_token, list_prefix, load_listed, max_logit_of, no_shortlist
@@ -37,7 +37,8 @@ from .stream import (
 from .top import list_first
 from .workspace import CUT, DROPPED, LISTED
 
-KEEP, TYPICAL, EPSILON, ETA, TOP_H, TOP_N_SIGMA, XTC, DYNAMIC_TEMPERATURE = map(tl.constexpr, batch.NARROWINGS)
+KEEP = tl.constexpr(requests.KEEP)
+TYPICAL, EPSILON, ETA, TOP_H, TOP_N_SIGMA, XTC, DYNAMIC_TEMPERATURE = map(tl.constexpr, requests.NARROWING_VALUES)
 FIRST_TOKENS, SPAN, LEAN = map(tl.constexpr, (narrowing.FIRST_TOKENS, narrowing.SPAN, narrowing.LEAN))
 
 

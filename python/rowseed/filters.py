@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ._backends import BackendName, checked_name
-from ._core import arguments, batch, ops
+from ._core import arguments, ops
 from ._core.arguments import Integers, Reals
+from ._core.requests import KEEP
 from ._requests.samplers import FIELDS, SAMPLERS
 
 __all__ = ["epsilon", "eta", "top_h", "top_n_sigma", "typical", "xtc"]
@@ -181,9 +182,7 @@ def _narrow(
     read = arguments.Columns(len(logits), logits.device, None).read(table, [*given.values()])
     ones = logits.new_ones(len(logits), dtype=torch.float32)
     columns = [ones * (it.float() if isinstance(it, Tensor) else it) for it in read.values()]
-    kinds = torch.where(
-        sampler.is_on(SimpleNamespace(**{sampler.columns[0]: columns[0]})), sampler.stage * ones, batch.KEEP
-    )
+    kinds = torch.where(sampler.is_on(SimpleNamespace(**{sampler.columns[0]: columns[0]})), sampler.stage * ones, KEEP)
     for column, setting in zip(columns, table.values(), strict=True):
         kinds = torch.where((column >= setting.low) & (column <= setting.high), kinds, -1)
     stages = torch.stack([kinds, columns[0], columns[-1]], 1).masked_fill(kinds[:, None] < 0, -1)

@@ -43,7 +43,7 @@ class Backend(Protocol):
     def narrow(self, batch: Batch, stages: Tensor, mask: Tensor, temperatures: Tensor) -> object:
         """One of the filters that stay out of the fused draw. Of the settings it uses the temperature, seed and offset.
 
-        `stages` is float32 [B, 3]: one of NARROWINGS, or -1 for no token, and its two values, which are valid and on.
+        `stages` is float32 [B, 3]: a narrowing's stage, or -1 for no token, and its two values, which are valid and on.
         `mask` is as in `Outputs`. `temperatures` is float32 [R]: a dynamic temperature, or else 0.
         """
 

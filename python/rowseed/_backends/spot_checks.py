@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowseed._core import batch as kinds
 from rowseed._core.batch import BLOCK, FILTERED, SUMMARY_FIELDS, Batch, Outputs, Penalties
 from rowseed._core.settings import DEFAULTS, PENALTIES
+from rowseed._requests.samplers import SAMPLERS
 
 ROWS, VOCAB = 8, 2048  # a row is a multiple of 16 bytes, as a model's mostly is, so that no other kernel is compiled
 _UNWRITTEN = -2
@@ -50,7 +50,8 @@ def _repeats(backend: Any, rows: Tensor) -> list[Tensor]:
 
 def _narrow(backend: Any, rows: Tensor) -> list[Tensor]:
     mask, temperatures = _new(rows, torch.int32, VOCAB // BLOCK), _new(rows, torch.float32)
-    stages = [[kind, 0.005 if kind in (kinds.EPSILON, kinds.ETA) else 0.9, 0.02] for kind in range(ROWS)]
+    cutoffs = SAMPLERS["epsilon"].stage, SAMPLERS["eta"].stage
+    stages = [[kind, 0.005 if kind in cutoffs else 0.9, 0.02] for kind in range(ROWS)]
     backend.narrow(Batch(rows, DEFAULTS), temperatures.new_tensor(stages), mask, temperatures)
     return [mask, temperatures]
 

@@ -73,9 +73,6 @@ class Outputs(NamedTuple):
 SUMMARY_FIELDS = 6
 MAX_LOGIT, SCALE, TOTAL, CUT_LOGIT, CUT_ID, MEAN_GAP = range(SUMMARY_FIELDS)
 
-# What `Backend.narrow` can do to a row. KEEP keeps every live token.
-NARROWINGS = range(8)
-KEEP, TYPICAL, EPSILON, ETA, TOP_H, TOP_N_SIGMA, XTC, DYNAMIC_TEMPERATURE = NARROWINGS
 MAX_ALLOWED_LENGTH = 1024  # of DRY, and the size of an n-gram
 
 

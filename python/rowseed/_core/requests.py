@@ -42,6 +42,8 @@ FIRST_BIAS_TOKEN = FIRST_END_TOKEN + MAX_END_TOKENS
 FIRST_BIAS_VALUE = len(REAL_COLUMNS)
 
 # A stage is a sampler that comes before the draw. Below CUT, it is a narrowing.
+KEEP = 0  # the narrowing that keeps every live token
+DYNAMIC_TEMPERATURE = SAMPLERS["temperature"].stage
 CUT = 32  # plus a bit for each filter that it applies. With none, it only settles a greedy row.
 CUT_TOP_K, CUT_TOP_P, CUT_MIN_P = (SAMPLERS[name].stage for name in ("top_k", "top_p", "min_p"))
 PENALISE, DRY, BAN_NGRAMS = (SAMPLERS[name].stage for name in samplers.ON_HISTORY)  # the edits

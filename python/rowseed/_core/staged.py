@@ -15,18 +15,7 @@ from rowseed._backends.protocol import Backend
 from rowseed._backends.reference.operations import accept_drafts
 from rowseed._backends.reference.rows import Entries, chunks, live_logits
 
-from .batch import (
-    BLOCK,
-    DYNAMIC_TEMPERATURE,
-    FILTERED,
-    NO_TOKEN,
-    RAW,
-    SUMMARY_FIELDS,
-    Batch,
-    Column,
-    Outputs,
-    Penalties,
-)
+from .batch import BLOCK, FILTERED, NO_TOKEN, RAW, SUMMARY_FIELDS, Batch, Column, Outputs, Penalties
 from .constants import GREEDY_BELOW
 from .requests import (
     BAN_NGRAMS,
@@ -35,6 +24,7 @@ from .requests import (
     CUT_TOP_K,
     CUT_TOP_P,
     DRY,
+    DYNAMIC_TEMPERATURE,
     FIRST_BIAS_TOKEN,
     FIRST_BIAS_VALUE,
     FIRST_END_TOKEN,

@@ -230,12 +230,8 @@ STATEFUL = "carries state from step to step, so its token would not follow from 
 _SPELLINGS = {name: it.name for it in _TABLE for name in (it.switches[0], *FIELDS[it.switches[0]].elsewhere)}
 
 
-def is_on(sampler: str, params: Fields) -> bool:
-    return bool(SAMPLERS[sampler].is_on(params))
-
-
 def order_of(params: Fields) -> list[str]:
     """The samplers that are on. An edit that `samplers` does not list comes first."""
     listed = SAMPLERS if params.samplers is None else params.samplers
     order = [*(name for name in ON_HISTORY if name not in listed), *listed]
-    return [name for name in order if is_on(name, params)]
+    return [name for name in order if SAMPLERS[name].is_on(params)]

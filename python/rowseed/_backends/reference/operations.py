@@ -20,9 +20,9 @@ def offers(operation: str) -> bool:
     return operation != "step"
 
 
-def run(batch: Batch, outputs: Outputs) -> None:
+def run(batch: Batch, outputs: Outputs, rows_of: type[Rows] = Rows) -> None:
     for chunk in chunks(batch.logits):
-        rows = Rows(batch, chunk)
+        rows = rows_of(batch, chunk)
         if batch.scored is not None and outputs.margins is not None:
             results = _audit(rows, batch.scored[chunk].long())
         elif batch.scored is not None:
@@ -52,11 +52,11 @@ def accept_drafts(drafts: Tensor, tokens: Tensor, accepted: Tensor) -> None:
 
 
 def _drawn(rows: Rows, mode: int, top_n: int) -> Outputs:
-    distribution, drawn, best = Distribution(rows, mode), rows.token.clamp(min=0), rows.order[..., :top_n]
+    distribution, drawn, best = Distribution(rows, mode), rows.token.clamp(min=0), rows.first_tokens(top_n)
     return Outputs(
         tokens=rows.token,
         logprobs=distribution.logprobs(drawn),
-        ranks=torch.where(rows.has_token, rows.rank.gather(-1, drawn) + 1, NO_TOKEN),
+        ranks=torch.where(rows.has_token, rows.rank_from_one(drawn), NO_TOKEN),
         top_tokens=torch.where(distribution.counted.gather(-1, best), best, NO_TOKEN),
         top_logprobs=distribution.logprobs(best),
     )

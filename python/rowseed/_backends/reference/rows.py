@@ -115,6 +115,12 @@ class Rows:
         """Each token's place in the order, from 0."""
         return torch.empty_like(self.order).scatter(-1, self.order, self.places.expand_as(self.order))
 
+    def first_tokens(self, count: int) -> Tensor:
+        return self.order[..., :count]
+
+    def rank_from_one(self, ids: Tensor) -> Tensor:
+        return self.rank.gather(-1, ids) + 1
+
     def weights(self, logits: Tensor, scale: Tensor) -> Tensor:
         return stream.weight(stream.gap(self.max_logit, logits, scale))
 

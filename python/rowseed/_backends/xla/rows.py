@@ -63,12 +63,11 @@ def select(levels: Tensor, costs: Tensor, budget: Tensor) -> Tensor:
 class Rows(reference.Rows):
     """Nothing here reads the reference's `order` or `rank`, which sort."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, chunk: reference.Chunk) -> None:
         # The reference reads the settings beside a single column, so that it builds no long range.
-        everything = slice(None), slice(None)
-        super().__init__(batch._replace(logits=batch.logits[..., :1], allowed=None), everything)
+        super().__init__(batch._replace(logits=batch.logits[..., :1], allowed=None), chunk)
         self.places = _range(batch.logits.shape[-1], batch.logits.device)
-        self.logits = reference.live_logits(batch, everything)
+        self.logits = reference.live_logits(batch, chunk)
         self.live = self.logits > -math.inf
         self.has_token = self.valid & self.live.any(-1, keepdim=True)
         self.max_logit = self.logits.amax(-1, keepdim=True).clamp(min=-FLOAT32_MAX)
@@ -125,6 +124,9 @@ class Rows(reference.Rows):
         scores = heights.clamp(min=-constants.MAX_GAP) + self.noise
         best = torch.where(self.kept, scores * MAX_VOCAB - self.places, -constants.LIMIT).amax(-1, keepdim=True)
         return torch.where(self.has_token, -best & (MAX_VOCAB - 1), NO_TOKEN)
+
+    def rank_from_one(self, ids: Tensor) -> Tensor:
+        return (self.keys >= self.keys.gather(-1, ids)).sum(-1, keepdim=True)
 
     def first_tokens(self, count: int) -> Tensor:
         """The ids that start the order. They lie in the `count` blocks with the largest keys."""
