@@ -23,7 +23,7 @@ from . import script, workloads
 from .report import at_most
 from .session import Session, ratio
 from .timing import ColdLogits, Contender, Timing
-from .workloads import MIXED, TEMPERATURE, TOP_K_TOP_P, Workload
+from .workloads import MIXED, TOP_K_TOP_P, Workload
 
 WORKLOAD = Workload(batch=64, dtype=torch.bfloat16)
 SHARDED, GATHERED = "sample_sharded", "gather, then sample"
@@ -89,7 +89,7 @@ def speed(session: Session) -> None:
         work = functools.partial(_time_on_rank, Path(folder, "meeting"), workload, 1 if session.rehearsal else 41)
         results, _ = pool.map(work, range(_RANKS))
     for setting, times in results.items():
-        share = at_most(ratio(times, SHARDED, GATHERED), 1 if setting in (TEMPERATURE, TOP_K_TOP_P) else None)
+        share = at_most(ratio(times, SHARDED, GATHERED), 1)
         figures = {f"{name}, ms": timing.median / 1e3 for name, timing in times.items()}
         session.add({**workload.describe(), "setting": setting}, {**figures, "sharded / gathered": share}, times)
 

@@ -139,7 +139,7 @@ def shard_open_rows(
 
 
 @kernel
-def shard_narrow(
+def shard_descend(
     call: Call, sums: Table, shift: tl.int64, vocab: tl.int64, search: tl.int64, then: tl.int64, states: tl.tensor
 ) -> None:
     number = tl.program_id(0).to(tl.int64)

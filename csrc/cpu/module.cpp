@@ -16,11 +16,11 @@ NB_MODULE(ROWSEED_MODULE, module) {
   binding::def(module, "apply_penalties", apply_penalties);
   binding::def(module, "narrow", narrow);
   binding::def(module, "penalise_repeats", penalise_repeats);
-  binding::def(module, "shard_blocks", shard::blocks);
+  binding::def(module, "shard_kept_words", shard::kept_words);
   binding::def(module, "shard_first_tokens", shard::first_tokens);
   binding::def(module, "shard_open_rows", shard::open_rows);
   binding::def(module, "shard_histogram", shard::histogram);
-  binding::def(module, "shard_narrow", shard::narrow);
+  binding::def(module, "shard_descend", shard::descend);
   binding::def(module, "shard_break_ties", shard::break_ties);
   binding::def(module, "shard_race", shard::race);
   binding::def(module, "shard_pick", shard::pick);

@@ -15,7 +15,8 @@ public:
   Row row;
   Settings settings{};
   std::vector<Key> candidates;
-  std::vector<float> packed; // narrow.h's
+  std::vector<float> packed;   // narrow.h's
+  std::vector<uint32_t> tally; // shard_census.h's
 
   // Returns whether the row's settings are valid.
   bool turn_to(int64_t request, int64_t position) {

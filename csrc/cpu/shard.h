@@ -1,25 +1,33 @@
 // The kernels that read one slice of a vocabulary. _backends/shard_protocol.py describes their arguments.
 #pragma once
 
+#include "shard_census.h"
 #include "shard_search.h"
 
 namespace rowseed::cpu::shard {
 
-inline int64_t blocks(const Batch &batch) { return Row(batch).tiles * kTile; }
+// What a row keeps from its first kernel to its last, in 32-bit words: its blocks' maxima, and then its census.
+inline int64_t kept_words(const Batch &batch) { return Row(batch).tiles * kTile + Census::words_for(batch); }
+
+inline Census census_of(const Slice &slice, const Row &row, int64_t b, int64_t t) {
+  return {std::get<Array>(slice).address(b, t) + row.tiles * sizeof(Logits), std::get<Batch>(slice)};
+}
+
+// Opens a row that an earlier kernel scanned, and returns whether it has a token.
+inline bool reopen(const Slice &slice, Sampler &sampler, int64_t b, int64_t t) {
+  memcpy(sampler.row.maxima.get(), std::get<Array>(slice).address(b, t), sampler.row.tiles * sizeof(Logits));
+  return sampler.turn_to(b, t) && find_max_logit(sampler.row);
+}
 
 // Calls visit(sampler, the row's number, whether it has a token) for each open row. Only a call's first kernel scans.
 template <class Visit> uint32_t for_each_slice(const Slice &slice, bool scans, Visit visit) {
-  const auto &[threads, batch, maxima] = slice;
-  return for_each_row(threads, batch, batch.positions, [&, &maxima = maxima](Sampler &sampler, int64_t b, int64_t t) {
+  const auto &[threads, batch, kept] = slice;
+  return for_each_row(threads, batch, batch.positions, [&, &kept = kept](Sampler &sampler, int64_t b, int64_t t) {
     Row &row = sampler.row;
-    const size_t bytes = row.tiles * sizeof(Logits);
-    bool has_token;
+    const bool has_token = scans ? sampler.open(b, t) : reopen(slice, sampler, b, t);
     if (scans) {
-      has_token = sampler.open(b, t);
-      memcpy(maxima.address(b, t), row.maxima.get(), bytes);
-    } else {
-      memcpy(row.maxima.get(), maxima.address(b, t), bytes);
-      has_token = sampler.turn_to(b, t) && find_max_logit(row);
+      memcpy(kept.address(b, t), row.maxima.get(), row.tiles * sizeof(Logits));
+      census_of(slice, row, b, t).start();
     }
     visit(sampler, b * sampler.batch.positions + t, has_token);
   });
@@ -44,33 +52,81 @@ inline uint32_t first_tokens(const Slice &slice, const Array &entries) {
   });
 }
 
-inline uint32_t histogram(const Slice &slice, const Array &states, int shift, const Array &sums) {
-  const bool by_weight = sums.dtype == kInt64;
-  const int64_t bins = sums.size[1] - 1;
-  return for_each_slice(slice, false, [&](Sampler &sampler, int64_t number, bool has_token) {
-    const State state = load_state(states, number);
-    if (!has_token || !state.is_searching())
-      return;
+// One round of a row's search, as the state describes it.
+struct Round {
+  const State state;
+  const int shift;
+  const int64_t bins;
+  const bool by_weight;
+  uint64_t sums[kMaxBins + 1]; // the bins, and the weight within `in_total`
+
+  int64_t low() const { return state.low + kLevelSign; } // where bin 0 starts
+  int64_t high() const { return std::min<int64_t>(low() + (bins << shift) - 1, level_of(kLargest)); }
+  int64_t floor() const { return state.floor + kLevelSign; }
+  bool has_total() const { return state.in_total != kKeepNone; }
+
+  // Of all the tokens that it adds up, since the total takes in the bins.
+  float least_logit() const { return has_total() ? cut_of(state.in_total).logit : logit_at(uint32_t(floor())); }
+
+  void add_up(const Census &census) {
     const Softmax softmax = state.softmax();
-    if (state.in_total != kKeepNone)
-      sums.store(sums_within(sampler.row, softmax, cut_of(state.in_total)).weight, number, bins);
-    const int64_t low = state.low + kLevelSign;
-    const int64_t high = std::min<int64_t>(low + (bins << shift) - 1, level_of(kLargest));
-    int64_t floor = state.floor + kLevelSign;
-    if (!by_weight && sampler.settings.top_k > 0)
-      floor = std::max<int64_t>(floor, level_of(threshold_for(sampler.row, sampler.settings.top_k)));
+    const int64_t first = std::max(low(), floor()), last = high();
+    const Band band =
+        has_total() ? Band{level_of(least_logit()), level_of(kLargest)} : Band{uint32_t(first), uint32_t(last)};
+    uint64_t total = 0;
+    census.visit(band, by_weight ? &softmax : nullptr,
+                 [&, low = low()](uint32_t level, uint64_t amount) ROWSEED_LAMBDA {
+                   total += amount;
+                   if (level >= first && level <= last)
+                     sums[(level - low) >> shift] += amount;
+                 });
+    sums[bins] = has_total() ? total : 0;
+  }
+
+  // No token below `least` is counted.
+  void add_up(Row &row, float least) {
+    const Softmax softmax = state.softmax();
+    if (has_total())
+      sums[bins] = sums_within(row, softmax, cut_of(state.in_total)).weight;
     const auto add = [&](int64_t from, int64_t to) {
       if (from > to)
         return;
-      int64_t bin = (from - low) >> shift;
-      const Band band{uint32_t(from), uint32_t(to)};
-      for (const uint64_t sum : band.histogram(sampler.row, shift, by_weight ? &softmax : nullptr))
-        by_weight ? sums.store(sum, number, bin++) : sums.store(int32_t(sum), number, bin++);
+      int64_t bin = (from - low()) >> shift;
+      for (const uint64_t sum :
+           Band{uint32_t(from), uint32_t(to)}.histogram(row, shift, by_weight ? &softmax : nullptr))
+        sums[bin++] = sum;
     };
     // A band's bins start at its lowest level, so a bin that the floor splits is a band of its own.
-    const int64_t whole = floor <= low ? low : low + ((((floor - low - 1) >> shift) + 1) << shift);
-    add(std::max(low, floor), std::min(whole - 1, high));
-    add(whole, high);
+    const int64_t first = std::max<int64_t>({low(), floor(), level_of(least)});
+    const int64_t whole = low() + ((((first - low() - 1) >> shift) + 1) << shift);
+    add(first, std::min(whole - 1, high()));
+    add(whole, high());
+  }
+};
+
+inline uint32_t histogram(const Slice &slice, const Array &states, int shift, const Array &sums) {
+  const auto &[threads, batch, _] = slice;
+  return for_each_row(threads, batch, batch.positions, [&](Sampler &sampler, int64_t b, int64_t t) {
+    const int64_t number = b * sampler.batch.positions + t;
+    Round round{load_state(states, number), shift, sums.size[1] - 1, sums.dtype == kInt64, {}};
+    if (!round.state.is_searching())
+      return;
+    Row &row = sampler.row;
+    Census census = census_of(slice, row, b, t);
+    float least = round.least_logit();
+    // The first round of counts settles which tokens they leave out, and its census holds all the others.
+    const auto has_census = [&] { return round.by_weight ? census.covers(least) : census.is_taken(); };
+    if (!has_census()) {
+      if (!reopen(slice, sampler, b, t))
+        return;
+      if (!round.by_weight && sampler.settings.top_k > 0)
+        least = std::max(least, threshold_for(row, sampler.settings.top_k));
+      if (round.bins && census.can_be_taken()) // a total alone has no later round
+        census.take(row, least, sampler.tally);
+    }
+    has_census() ? round.add_up(census) : round.add_up(row, least);
+    for (int64_t bin = 0; bin <= round.bins; ++bin)
+      round.by_weight ? sums.store(round.sums[bin], number, bin) : sums.store(int32_t(round.sums[bin]), number, bin);
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace rowseed::cpu::shard {
 
-using Slice = std::tuple<int, Batch, Array>; // the threads, the call, and where its rows' block maxima are kept
+using Slice = std::tuple<int, Batch, Array>; // the threads, the call, and what its rows keep between kernels
 
 // Torch has no arithmetic on unsigned integers, so its keys and levels are these with the top bit flipped.
 constexpr int64_t kLevelSign = int64_t(1) << 31, kKeysPerLevel = int64_t(1) << 32;
@@ -16,6 +16,8 @@ constexpr int64_t kKeepNone = 0x7F800000 * kKeysPerLevel, kKeepAll = -kKeepNone,
 inline int64_t signed_key(Key key) { return int64_t(key ^ Key(1) << 63); }
 inline Key unsigned_key(int64_t key) { return Key(key) ^ Key(1) << 63; }
 inline Cut cut_of(int64_t key) { return Cut::through(unsigned_key(key)); }
+
+constexpr int kMaxBins = 256;
 
 enum Search : int { kNothing, kTopK, kTopP, kTies, kCandidates };
 
@@ -117,8 +119,8 @@ inline int64_t take_digit(State &state, const Settings &settings, const Array &s
   return sums.integer(number, digit);
 }
 
-inline void narrow(const Slice &slice, const Array &sums, int shift, int64_t vocab, Search search, Search then,
-                   const Array &states) {
+inline void descend(const Slice &slice, const Array &sums, int shift, int64_t vocab, Search search, Search then,
+                    const Array &states) {
   for_each_state(slice, [&](int64_t number, const Settings &settings) {
     State state = load_state(states, number);
     int64_t dropped_ties = 0;

@@ -146,6 +146,22 @@ def test_ties_go_by_id_in_a_long_slice(ranks, backend):
     check_score(ranks, backend, logits, [(0, 40_000)], ties[None], (ties[None] == 0).float(), settings)
 
 
+@pytest.mark.parametrize("values", [4096, 4097])
+def test_a_slice_with_as_many_values_as_a_census_holds_and_one_more(ranks, backend, values):
+    """The first slice has them, with dead tokens and a run of equal ones in whole tiles, and the second has few."""
+    if backend.simulated:
+        pytest.skip("only the CPU's kernels take a census")
+    codes = torch.arange(values - 2) // 2 + 0x3880 - torch.arange(values - 2) % 2 * 0x8000
+    own = torch.cat([codes.short().view(torch.bfloat16), torch.tensor([0, -0.0, math.nan, -math.inf]).bfloat16()])
+    own = torch.cat([own, own[-50:].repeat(60)])
+    row = torch.cat([own[torch.randperm(len(own), generator=Cases(0).generator)], own[-50:].repeat(20)])
+    grid = list(itertools.product([0, 200, 5000], [0.3, 0.999, 1.0], range(3)))
+    names = "top_k", "top_p", "filter_order"
+    settings = dict(zip(names, map(torch.tensor, zip(*grid, strict=True)), strict=True), min_p=1e-3, mode="filtered")
+    logits, tokens = row.repeat(len(grid), 1), torch.arange(len(row)).expand(len(grid), -1)
+    check_score(ranks, backend, logits, [(0, len(own)), (len(own), len(row))], tokens, (tokens == 9).float(), settings)
+
+
 def test_greedy_rows_with_no_filter(ranks, backend):
     """One collective has to rank slices that are greedy on their own against slices that are not."""
     rows = [

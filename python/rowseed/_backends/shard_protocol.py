@@ -66,7 +66,7 @@ class ShardBackend(Protocol):
         leave out tokens below a level that `top_k` of the slice's tokens reach.
         """
 
-    def narrow(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> object:
+    def descend(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> object:
         """Takes a digit of the search's level from all ranks' histogram. If `then` is not `search`, it was the last."""
 
     def break_ties(self, ties: Tensor, place: int, state: Tensor) -> object:

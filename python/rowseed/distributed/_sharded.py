@@ -78,7 +78,7 @@ class _Steps:
             for number, bits in enumerate(digits, 1):
                 shift, then = 32 - sum(digits[:number]), search if number < len(digits) else after
                 sums = self.shard._reduce(self.histogram(1 << bits, shift, search))
-                self.local.narrow(sums, shift, self.shard.vocab_size, search, then, self.state)
+                self.local.descend(sums, shift, self.shard.vocab_size, search, then, self.state)
         if searches:
             self.local.break_ties(self.shard._gather(self.histogram(1, 0, TIES)), self.shard._place, self.state)
 

@@ -13,9 +13,9 @@ from . import CpuBackend
 class Shards:
     def __init__(self, whole_rows: CpuBackend, batch: Batch) -> None:
         self.module, self.batch = whole_rows.module, batch
-        blocks = self.module.shard_blocks(batch)
-        self.maxima = batch.logits.new_empty((*batch.logits.shape[:2], blocks), dtype=torch.float32)
+        words = self.module.shard_kept_words(batch)
+        self.kept = batch.logits.new_empty((*batch.logits.shape[:2], words), dtype=torch.float32)
 
     def __getattr__(self, method: str) -> Any:
         kernel = getattr(self.module, f"shard_{method}")
-        return functools.partial(kernel, (torch.get_num_threads(), self.batch, self.maxima))
+        return functools.partial(kernel, (torch.get_num_threads(), self.batch, self.kept))

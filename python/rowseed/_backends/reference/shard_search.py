@@ -114,7 +114,7 @@ class Search:
         fields[CUT].copy_(torch.where(rows.has_token, cut, KEEP_NONE))
         _begin(fields, rows, vocab, then)
 
-    def narrow(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> None:
+    def descend(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> None:
         fields = self.fields(state)
         rows, (bins, total) = self._rows(fields[FIRST]), self.by_row(sums.long()).tensor_split([-1], -1)
         binned, wanted = bins.sum(-1, keepdim=True), fields[WANTED]

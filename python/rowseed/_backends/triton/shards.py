@@ -34,8 +34,8 @@ class Shards:
         by_weight = int(sums.dtype == torch.int64)
         self.rows.by_tile(shard.shard_histogram, state, shift, by_weight, sums.shape[1] - 1, sums.data_ptr())
 
-    def narrow(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> None:
-        self._step(shard_search.shard_narrow, self.rows.call, table_of(sums), shift, vocab, search, then, state)
+    def descend(self, sums: Tensor, shift: int, vocab: int, search: int, then: int, state: Tensor) -> None:
+        self._step(shard_search.shard_descend, self.rows.call, table_of(sums), shift, vocab, search, then, state)
 
     def break_ties(self, ties: Tensor, place: int, state: Tensor) -> None:
         self.rows.by_row(shard.shard_break_ties, ties, place, state)
