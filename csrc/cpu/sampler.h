@@ -44,7 +44,8 @@ private:
 };
 
 // Calls visit(sampler, request, position) for the first `positions` rows of each request, and returns the routes taken.
-template <class Visit> uint32_t for_each_row(int threads, const Batch &batch, int64_t positions, Visit visit) {
+inline uint32_t for_each_row(int threads, const Batch &batch, int64_t positions,
+                             const std::function<void(Sampler &, int64_t, int64_t)> &visit) {
   return in_parallel(threads, batch.requests * positions, batch.columns, [&](Queue &queue) {
     Sampler sampler(batch);
     queue.drain([&](int64_t item) { visit(sampler, item / positions, item % positions); });

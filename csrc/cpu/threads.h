@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <future>
 #include <vector>
 
@@ -36,7 +37,7 @@ inline std::atomic<OpenMp> openmp{nullptr};
 inline void use_openmp(OpenMp parallel) { openmp = parallel; }
 
 // Runs work(queue) on up to `threads` threads, and joins the bits that they return. `size` is an item's values.
-template <class Work> uint32_t in_parallel(int threads, int64_t count, int64_t size, Work work) {
+inline uint32_t in_parallel(int threads, int64_t count, int64_t size, const std::function<uint32_t(Queue &)> &work) {
   constexpr int64_t kWorthAThread = 1 << 19; // logits, whose scan takes several times as long as waking a thread
   const int64_t used = std::max<int64_t>(1, std::min<int64_t>({threads, count, count * size / kWorthAThread}));
   Queue queue(count, used);
