@@ -1,6 +1,7 @@
 // The vectors of the instruction set that this file is compiled for. No other file names an instruction.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -77,6 +78,19 @@ ROWSEED_INLINE Longs multiply_words(Longs a, Longs b) {
 #else
   return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
 #endif
+}
+
+// In each lane, `count` bytes go from the place `from` to the place `to`, and the other bytes become 0.
+template <int from, int count, int to> ROWSEED_INLINE Longs move_bytes(Longs lanes) {
+  constexpr uint64_t kMoved = ((uint64_t(1) << 8 * count) - 1) << 8 * to;
+#if defined(__AVX2__)
+  // A byte's source counts within a pair of lanes, and one with its top bit set gives 0.
+  const Longs places =
+      by_lane<Longs>([](uint32_t i) { return uint64_t(i % 2 ? 0x0F0E0D0C0B0A0908 : 0x0706050403020100); });
+  if constexpr (from != to)
+    return Longs(ROWSEED_X86(shuffle_epi8)(Register(lanes), Register(places >> 8 * from << 8 * to | ~kMoved)));
+#endif
+  return lanes >> 8 * std::max(from - to, 0) << 8 * std::max(to - from, 0) & kMoved;
 }
 
 // Comparisons give one bit a lane.

@@ -49,6 +49,21 @@ int main(int, char **arguments) {
     return (previous > before) + (gap > 40 * kUnitsPerBit && previous);
   });
 
+  // At a scale of 1, a logit's gap is its negative. Every gap is such a float.
+  check("weights in vectors", kMaxGap + kUnitsPerBit, kLanes, [](uint32_t first) {
+    const Softmax softmax{0, 1};
+    const Floats logits = -Lanes<Uints>::to_real(counting_from(first));
+    const auto alone = weights_of<1>(softmax, &logits);
+    const auto both = weights_of<1, true>(softmax, &logits);
+    int wrong = 0;
+    for (int i = 0; i < kLanes; ++i) {
+      const uint32_t gap = softmax.gap(logits[i]);
+      wrong += alone[i % 2][i / 2] != weight(gap) || both[i % 2][i / 2] != weight(gap);
+      wrong += both[2 + i % 2][i / 2] != moment(gap);
+    }
+    return wrong;
+  });
+
   check("rough weight", kMaxGap + 1, kLanes, [](uint32_t first) {
     const Uints gaps = lesser(counting_from(first), every<Uints>(kMaxGap));
     const Floats rough = rough_weight(gaps);
