@@ -1,5 +1,5 @@
 // Bounds on a sum of weights, for a fifth of the exact sum's work. They settle all but a few of the checks of
-// top-p, epsilon, eta and XTC.
+// top-p and XTC, and most rows of shortcuts.h.
 #pragma once
 
 #include "sums.h"

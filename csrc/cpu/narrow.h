@@ -11,64 +11,50 @@ inline Cut cut_at(Key key) { return key > key_of(kLargest, 0) ? kNoTokens : Cut:
 // The prefix that a band leaves out.
 inline Cut dropped_by(KeptBand band) { return band.high == kNoKeys ? kNoTokens : cut_at(band.high + 1); }
 
-// These three are for sum_within.
-struct Lowest {
+// These two are for sum_within. The first gives the live tokens' lowest logit, and their number.
+struct Extent {
   const Softmax softmax;
-  Floats lanes = every<Floats>(kLargest);
+  Floats lows = every<Floats>(kLargest);
+  Ints counts{};
 
   ROWSEED_INLINE void add(const Logits &logits) {
-    const Floats largest = every<Floats>(kLargest);
-    Floats least = largest;
-    for (const Floats &part : logits.part)
-      least = lesser(part > -kInfinity ? part : largest, least);
-    lanes = lesser(least, lanes);
+    Floats least = every<Floats>(kLargest);
+    for (const Floats &part : logits.part) {
+      least = lesser(Floats(Ints(part) | (part == -kInfinity)), least); // -inf becomes NaN, which is dropped
+      counts -= part > -kInfinity;
+    }
+    lows = lesser(least, lows);
   }
 
-  float total() const {
-    float lowest = kLargest;
+  std::pair<float, int64_t> total() const {
+    std::pair<float, int64_t> all{kLargest, 0};
     for (int i = 0; i < kLanes; ++i)
-      lowest = std::min(lowest, lanes[i]);
-    return lowest;
+      all = {std::min(all.first, lows[i]), all.second + counts[i]};
+    return all;
   }
 };
 
-struct LiveCount {
-  const Softmax softmax;
-  Ints lanes{};
-
-  ROWSEED_INLINE void add(const Logits &logits) {
-    for (const Floats &part : logits.part)
-      lanes -= part > -kInfinity;
-  }
-
-  uint64_t total() const {
-    uint64_t count = 0;
-    for (int i = 0; i < kLanes; ++i)
-      count += lanes[i];
-    return count;
-  }
-};
-
+// It takes in the dead tokens of the blocks that it is given, each with the gap kSigmaSpan.
 struct GapSum {
   const Softmax softmax;
-  LiveCount count{softmax};
+  uint64_t count = 0;
   Longs sums{}, squares{};
 
   ROWSEED_INLINE void add(const Logits &logits) {
-    count.add(logits);
     Uints block{};
     for (const Floats &part : logits.part) {
       const Floats gap = lesser((softmax.max_logit - part) * softmax.scale, every<Floats>(float(kSigmaSpan)));
-      const Uints gaps = Lanes<Uints>::truncate(gap) & Uints(part > -kInfinity);
+      const Uints gaps = Lanes<Uints>::truncate(gap);
       const Longs odd = Longs(gaps) >> 32;
       block += gaps;
       squares += multiply_words(Longs(gaps), Longs(gaps)) + multiply_words(odd, odd);
     }
     sums += (Longs(block) & 0xFFFFFFFF) + (Longs(block) >> 32);
+    count += kBlock;
   }
 
   GapSums total() const {
-    GapSums all{count.total(), 0, 0};
+    GapSums all{count, 0, 0};
     for (int i = 0; i < kLanes / 2; ++i)
       all.sum += sums[i], all.squares += squares[i];
     return all;
@@ -82,18 +68,24 @@ public:
 
   float max_logit() const { return row_.max_logit; }
   Key first_token() { return cpu::first_token(row_); }
-  float lowest_logit() { return sum_within<Lowest>(row_, {}, {}); }
-  uint64_t count() { return sum_within<LiveCount>(row_, {}, {}); }
+  uint64_t count() { return extent({}).second; }
   Sums sums(const Softmax &softmax) { return sums_within<true>(row_, softmax, {}); }
-  GapSums gap_sums(const Softmax &ruler) { return sum_within<GapSum>(row_, ruler, {}); }
+
+  float lowest_logit() {
+    const auto [lowest, count] = extent({});
+    return live_ = count, lowest;
+  }
+
+  // Its ruler comes from lowest_logit(), which has counted the live tokens on the way.
+  GapSums gap_sums(const Softmax &ruler) {
+    const GapSums all = sum_within<GapSum>(row_, ruler, {});
+    const uint64_t of_dead = (all.count - live_) * kSigmaSpan;
+    return {live_, all.sum - of_dead, all.squares - of_dead * kSigmaSpan};
+  }
 
   Key last_token(Key key) {
-    const Cut cut = cut_at(key);
-    const int64_t count = count_within(row_, cut);
-    if (count == 0)
-      return kNoKeys;
-    const float lowest = sum_within<Lowest>(row_, {}, cut);
-    return nth_tie(row_, lowest, count - count_within(row_, {lowest, -1}));
+    const auto [lowest, count] = extent(cut_at(key));
+    return count ? nth_tie(row_, lowest, count - count_within(row_, {lowest, -1})) : kNoKeys;
   }
 
   static Key within_gap(const Softmax &softmax, int64_t most) {
@@ -163,6 +155,8 @@ public:
   }
 
 private:
+  std::pair<float, int64_t> extent(Cut cut) { return sum_within<Extent, false>(row_, {}, cut); }
+
   // Puts the logits that reach the cut's side by side, with -inf up to a whole block, and returns their number.
   size_t pack(Cut cut) {
     std::vector<float> &packed = sampler_.packed;
@@ -184,6 +178,7 @@ private:
 
   Sampler &sampler_;
   Row &row_;
+  uint64_t live_ = 0;
 };
 
 // One filter on its own, as a mask.

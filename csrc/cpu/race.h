@@ -47,16 +47,17 @@ ROWSEED_INLINE Ints height_bound(Floats logits, float max_logit, float scale) {
 // Scores count from the height of the row's first token, so any that can win is a positive int32.
 class Race {
 public:
-  // The row is not greedy. `cut` keeps its first token.
-  Race(Row &row, const Settings &settings, Cut cut)
+  // The row is not greedy. `cut` keeps its first token. Any token within `margin` of the winner is scored too.
+  Race(Row &row, const Settings &settings, Cut cut, int32_t margin = 0)
       : row_(row), seed_(settings.seed), offset_(settings.offset), scale_(scale_of(settings)), cut_(cut),
-        base_(height(row.max_logit, scale_)) {
+        base_(height(row.max_logit, scale_)), margin_(margin) {
     if (!enter_directly())
       enter_by_bounds();
   }
 
   Key winner() const { return winner_; }
   int64_t score() const { return base_ + best_; }
+  bool is_won_by_margin() const { return second_ < bar_; }
 
 private:
   // Entering this many blocks costs about what bounding all of a long row's does.
@@ -83,7 +84,7 @@ private:
     for (int i = 1; i < kLanes; ++i)
       promising = std::min(promising, lane_best[i]);
     enter_between(promising, INT32_MAX);
-    if (best_ < promising) {
+    if (bar_ < promising) {
       row_.routes |= kRaceOtherBlocks;
       enter_between(0, promising);
     }
@@ -108,14 +109,14 @@ private:
     return lane_best;
   }
 
-  // Enters the blocks whose bound is in [low, high), unless the best score so far has passed it.
+  // Enters the blocks whose bound is in [low, high), unless the bar has passed it.
   void enter_between(int32_t low, int32_t high) {
     for (int tile = 0; tile < row_.tiles; ++tile) {
       row_.read_ahead(1);
       const auto bounds = by_part([&](int p) ROWSEED_LAMBDA { return Ints(row_.workspace[tile].part[p]); });
-      const uint32_t bits = at_least(bounds, std::max(low, best_)) & ~at_least(bounds, high);
+      const uint32_t bits = at_least(bounds, std::max(low, bar_)) & ~at_least(bounds, high);
       for_each_bit(bits, [&](int i) ROWSEED_LAMBDA {
-        if (bounds[i] >= best_)
+        if (bounds[i] >= bar_)
           enter(tile * kTile + i);
       });
     }
@@ -134,18 +135,19 @@ private:
       const Ints away = lesser(Ints(noise_bound(later_words.part[p]) - kLaterDrop), block_bound);
       return height_bound(logits.part[p], row_.max_logit, scale_) + select(1u << spot >> p * kLanes, block_bound, away);
     });
-    const uint32_t contenders = at_least(bounds, best_);
+    const uint32_t contenders = at_least(bounds, bar_);
     if (!contenders)
       return;
     const uint64_t first = exponential(first_word);
     for_each_bit(contenders, [&](uint32_t i) ROWSEED_LAMBDA {
-      if (bounds[i] < best_)
+      if (bounds[i] < bar_)
         return;
       const uint32_t id = uint32_t(first_id) + i;
       const int64_t score =
           height(logits[i], scale_) - base_ + noise(first, i == spot ? 0 : exponential(later_words[i]));
+      second_ = std::max(second_, std::min<int64_t>(score, best_));
       if (score > best_ || (score == best_ && id < id_of(winner_))) {
-        best_ = int32_t(score);
+        best_ = int32_t(score), bar_ = std::max(best_ - margin_, 0);
         winner_ = key_of(logits[i], id);
       }
     });
@@ -156,7 +158,10 @@ private:
   const float scale_;
   const Cut cut_;
   const int64_t base_;
+  const int32_t margin_;
   int32_t best_ = 0; // the first token scores more, and the bound of a token that is not kept is less
+  int32_t bar_ = 0;  // what a bound has to reach
+  int64_t second_ = 0;
   Key winner_ = 0;
 };
 

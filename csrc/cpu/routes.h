@@ -28,6 +28,10 @@ enum Route : uint32_t {
   kFloorByMaxima = 1 << 19,
   kFloorByEstimate = 1 << 20,
   kFloorUnsure = 1 << 21,
+  kTemperatureByEstimate = 1 << 22,
+  kTemperatureUnsure = 1 << 23,
+  kTypicalByEstimate = 1 << 24,
+  kTypicalUnsure = 1 << 25,
 };
 
 } // namespace rowseed::cpu

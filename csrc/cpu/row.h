@@ -139,12 +139,14 @@ public:
   }
 
   // Calls visit(logits) for those blocks, with -inf for a token outside the prefix. A block's logits come in any order.
-  template <class Visit> ROWSEED_INLINE void visit_logits(Cut cut, Visit visit) {
+  // A visit that takes less time than memory does should leave reading ahead to a later, slower pass.
+  template <bool reads_ahead = true, class Visit> ROWSEED_INLINE void visit_logits(Cut cut, Visit visit) {
     visit_logits(cut, visit, [&](int first) ROWSEED_LAMBDA {
       with_dtype(dtype, [&](auto as) ROWSEED_LAMBDA {
         const char *start = address(first, as);
         for (int i = 0; i < kTile; ++i, start += kBlock * bytes_of(as)) {
-          read_ahead(kBlock * bytes_of(as) / kCacheLine);
+          if (reads_ahead)
+            read_ahead(kBlock * bytes_of(as) / kCacheLine);
           visit(load_any_order(start, as));
         }
       });

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "edit.h"
-#include "narrow.h"
+#include "shortcuts.h"
 
 namespace rowseed::cpu {
 
@@ -25,32 +25,6 @@ inline void keep_band(Row &row, Cut cut, Cut dropped) {
     scan_again(row, int(cut.last_id / kBlock));
   if (dropped.logit < kInfinity)
     find_max_logit(row);
-}
-
-// The winner under epsilon or eta, where bounds on the row's sums can tell; otherwise 0.
-//
-// Each keeps the tokens up to some gap, which falls as the total rises, and for eta rises with the mean gap. A winner
-// among more tokens than those is their winner too, if it is within the least gap that the bounds allow.
-inline Key race_above_floor(Row &row, const Settings &settings, const Softmax &softmax, Narrowing floor) {
-  const int64_t surprisal = surprisal_of(floor.value);
-  const auto most_gap = [&](uint64_t total, uint64_t moment) {
-    const int64_t by_entropy = (surprisal >> 1) + Sums{0, possible_total(total), 0, moment}.mean_gap();
-    return std::max(surprisal - log_total_of(total), floor.kind == kEta ? by_entropy : 0);
-  };
-  const auto is_within = [&](Key key, int64_t gap) { return softmax.whole_gap(logit_of(key)) <= gap; };
-
-  Key winner = Race(row, settings, {}).winner();
-  if (is_within(winner, most_gap(most_weight(row, softmax), 0))) {
-    row.routes |= kFloorByMaxima;
-    return winner;
-  }
-  const auto [total, moment] = floor.kind == kEta ? sum_within<RoughSums>(row, softmax, {})
-                                                  : std::pair{estimate_within(row, softmax, {}), Bounds{}};
-  if (const int64_t loose = most_gap(total.low, moment.high); !is_within(winner, loose))
-    winner = Race(row, settings, cut_at(Passes::within_gap(softmax, loose))).winner();
-  const bool sure = is_within(winner, most_gap(total.high, moment.low));
-  row.routes |= sure ? kFloorByEstimate : kFloorUnsure;
-  return sure ? winner : 0;
 }
 
 class Stepper {
@@ -100,26 +74,34 @@ private:
         continue;
       }
       const Narrowing narrowing = narrowing_of(Stage(stage & ~kTempered), reals);
+      if (place + 1 == integers.stage_count)
+        if (const Key winner = shortcut(own, narrowing))
+          return winner;
       if (narrowing.kind == kDynamicTemperature) {
         settings.temperature = dynamic_temperature(passes, own.temperature, narrowing.value, narrowing.second);
         continue;
       }
-      if (place + 1 == integers.stage_count && may_leave_open(own, narrowing))
-        if (const Key winner = race_above_floor(row, settings, {row.max_logit, scale_of(own)}, narrowing))
-          return winner;
       const KeptBand band = narrowed(passes, own, narrowing);
       keep_band(row, cut_at(band.low), dropped_by(band));
     }
     return sampler.draw(mode_ == kFiltered);
   }
 
-  // Whether only the race depends on the edge of a last stage. After another filter, its exact sums cost little.
-  bool may_leave_open(const Settings &own, Narrowing last) const {
-    const Row &row = sampler.row;
+  // The winner, or 0. Only the race may depend on what is left open. After another filter, exact sums cost little.
+  Key shortcut(const Settings &own, Narrowing last) {
+    Row &row = sampler.row;
     const Settings &settings = sampler.settings;
-    const bool filters_follow = has_top_k(settings, row.columns) || has_top_p(settings) || weight_floor(settings);
-    return (last.kind == kEpsilon || last.kind == kEta) && mode_ != kFiltered && !row.view.narrowed &&
-           !filters_follow && !is_greedy(own, row.max_logit) && !is_greedy(settings, row.max_logit);
+    if (mode_ == kFiltered || row.view.narrowed || has_top_p(settings))
+      return 0;
+    if (last.kind == kDynamicTemperature)
+      return mode_ == kScaled ? 0 : race_between_temperatures(sampler, own.temperature, last);
+    if (has_top_k(settings, row.columns) || weight_floor(settings) || is_greedy(own, row.max_logit) ||
+        is_greedy(settings, row.max_logit))
+      return 0;
+    const Softmax softmax{row.max_logit, scale_of(own)};
+    if (last.kind == kTypical)
+      return race_if_typical(row, settings, softmax, last.value);
+    return last.kind == kEpsilon || last.kind == kEta ? race_above_floor(row, settings, softmax, last) : 0;
   }
 
   const Requests &requests_;

@@ -13,7 +13,7 @@ template <bool with_moment> struct ExactSum {
   Longs weights{}, moments{};
 
   ROWSEED_INLINE void add(const Logits &logits) {
-    constexpr int kAtOnce = std::min(kParts, 4); // more would not fit the registers
+    constexpr int kAtOnce = std::min(kParts, with_moment ? 2 : 4); // more would not fit the registers
     ROWSEED_UNROLL
     for (int p = 0; p < kParts; p += kAtOnce) {
       const auto terms = weights_of<kAtOnce, with_moment>(softmax, logits.part + p);
@@ -40,9 +40,10 @@ inline int64_t count_within(Row &row, Cut cut) {
   return count;
 }
 
-template <class Sum> __attribute__((noinline)) auto sum_within(Row &row, const Softmax &softmax, Cut cut) {
+template <class Sum, bool reads_ahead = true>
+__attribute__((noinline)) auto sum_within(Row &row, const Softmax &softmax, Cut cut) {
   Sum sum{softmax};
-  row.visit_logits(cut, [&](const Logits &logits) ROWSEED_LAMBDA { sum.add(logits); });
+  row.visit_logits<reads_ahead>(cut, [&](const Logits &logits) ROWSEED_LAMBDA { sum.add(logits); });
   return sum.total();
 }
 

@@ -76,12 +76,16 @@ template <class Row> ROWSEED_INLINE KeptBand top_n_sigma(Row &row, float n) {
   return {row.within_gap(ruler, root)};
 }
 
-template <class Row> ROWSEED_INLINE KeptBand typical(Row &row, const Softmax &softmax, float mass) {
-  const Sums sums = row.sums(softmax);
+ROWSEED_INLINE uint64_t typical_budget(float mass, uint64_t total) {
   Settings as_top_p{};
   as_top_p.top_p = mass;
+  return top_p_budget(as_top_p, total);
+}
+
+template <class Row> ROWSEED_INLINE KeptBand typical(Row &row, const Softmax &softmax, float mass) {
+  const Sums sums = row.sums(softmax);
   const int64_t mean = sums.mean_gap();
-  const int64_t distance = row.typical_distance(softmax, uint32_t(mean), top_p_budget(as_top_p, sums.weight));
+  const int64_t distance = row.typical_distance(softmax, uint32_t(mean), typical_budget(mass, sums.weight));
   return {row.within_gap(softmax, mean + distance), row.within_gap(softmax, mean - distance - 1) - 1};
 }
 
@@ -112,14 +116,19 @@ template <class Row> ROWSEED_INLINE KeptBand narrowed(Row &row, const Settings &
   }
 }
 
-template <class Row> ROWSEED_INLINE float dynamic_temperature(Row &row, float middle, float range, float exponent) {
-  const int64_t entropy = row.sums(Softmax{row.max_logit(), kUnitsPerNat}).entropy();
-  const int64_t most = int64_t(((uint64_t(62) << 40) - depth(row.count())) >> 16);
+// Of `count` tokens with this entropy at temperature 1. It never falls as the entropy rises.
+ROWSEED_INLINE float temperature_for(int64_t entropy, uint64_t count, float middle, float range, float exponent) {
+  const int64_t most = int64_t(((uint64_t(62) << 40) - depth(count)) >> 16);
   const int64_t below = int64_t(depth(greater<int64_t>(entropy, 1))) - int64_t(depth(greater<int64_t>(most, 1)));
   const float bits = float(greater<int64_t>(below, 0) >> 16);
   const float share = float(weight(uint32_t(lesser(bits * exponent, float(kMaxGap))))) * 0x1p-40f;
   const float low = lesser(greater(middle - range, 0.0f), 0x1p24f), high = lesser(middle + range, 0x1p24f);
   return low + (high - low) * share;
+}
+
+template <class Row> ROWSEED_INLINE float dynamic_temperature(Row &row, float middle, float range, float exponent) {
+  const int64_t entropy = row.sums(Softmax{row.max_logit(), kUnitsPerNat}).entropy();
+  return temperature_for(entropy, row.count(), middle, range, exponent);
 }
 
 } // namespace rowseed

@@ -103,3 +103,56 @@ def test_an_edge_that_the_total_weight_sets_on_either_side_of_the_winner(tuned, 
         params = [SamplingParams(seed=seed, xtc_probability=float(name[0] == "x"), **{name: each}) for each in edges]
         tokens = compare(tuned, "step", params, logits.expand(9, -1), none, none, 0)
         assert (tokens[0] == token) != (tokens[-1] == token)
+
+
+@pytest.fixture
+def unsimulated(tuned):
+    if tuned.simulated:
+        pytest.skip("only the CPU's kernels put bounds on this sampler")
+    return tuned
+
+
+def tokens_of(target, logits, *settings):
+    """One step of one row, under each of the settings."""
+    params, none = [SamplingParams(**each) for each in settings], torch.zeros(len(settings), 0, dtype=torch.int64)
+    return compare(target, "step", params, logits.expand(len(settings), -1), none, none, 0)
+
+
+def test_typical_on_either_side_of_the_winner(unsimulated):
+    """The winners are on both sides of the mean. Each row's mass reaches a little further towards its winner."""
+    logits = rows.normal(1, 3000) * 2
+    shares = logits[0].double().softmax(0)
+    rises = logits[0] - (shares * logits[0]).sum()
+    drawn = REFERENCE.sample(logits.expand(60, -1), range(60), 0)
+    for side in -1, 1:
+        for seed in (side * rises[drawn] > 1.2).nonzero()[:8, 0].tolist():
+            nearer = shares[rises.abs() < rises[drawn[seed]].abs()].sum()
+            masses = (nearer + torch.tensor([-0.02, -6e-3, -2e-3, -2e-5, 2e-5, 6e-3, 0.03, 0.1])).clamp(max=0.99999)
+            tokens = tokens_of(unsimulated, logits, *({"seed": seed, "typical_p": mass} for mass in masses.tolist()))
+            assert (tokens == drawn[seed]).tolist() == [False] * 4 + [True] * 4
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 200, "min_p": 0.02}], ids=str)
+def test_a_dynamic_temperature_on_either_side_of_a_change_of_winner(unsimulated, filters):
+    """Each turn closes in on a temperature at which another token wins, or at which min-p lets one in."""
+    logits = rows.normal(1, 1000) * 2
+    changes = 0
+    for seed in range(6):
+        low, high = 0.55, 4.0
+        for _ in range(4):
+            middles = torch.linspace(low, high, 8).tolist()
+            settings = ({"seed": seed, "temperature": each, "dynatemp_range": 0.5, **filters} for each in middles)
+            tokens = tokens_of(unsimulated, logits, *settings)
+            first = tokens.diff().ne(0).int().argmax()
+            low, high = middles[first : first + 2]
+        changes += tokens[0] != tokens[-1]
+    assert changes >= 3
+
+
+def test_a_dynamic_temperature_at_which_rounding_picks_the_winner(unsimulated):
+    """The heights are so large that they round by more than the two scores differ, anew at each temperature."""
+    seeds = torch.arange(200)
+    noise = stream.noise(seeds[:, None], torch.zeros_like(seeds)[:, None], 0, 2)
+    logits = (2000 - (noise - noise.amax(1, keepdim=True)) / stream.scale(torch.tensor(1.0)).double()).float()
+    params, none = [SamplingParams(seed=seed, dynatemp_range=2e-5) for seed in seeds.tolist()], noise[:, :0]
+    compare(unsimulated, "step", params, logits, none, none, 0)

@@ -56,6 +56,9 @@ def step_examples(target):
         (normal(1, 9000), {"epsilon_cutoff": 0.02}),
         (normal(1, 9000), {"eta_cutoff": 0.5}),
         (ties, {"epsilon_cutoff": 1 / 500}),
+        (normal(1, 9000), {"typical_p": 0.5}),
+        (normal(1, 9000), {"dynatemp_range": 0.5}),
+        (normal(1, 9000) * 1e3, {"dynatemp_range": 1}),
         (torch.cat([ties, ties[:, :1] + 0.01], 1), {"epsilon_cutoff": 1 / 500}),
     ]:
         arguments = SamplingParams(seed=0, **settings).split(4), logits.expand(4, -1), ids, ids, 0
