@@ -48,7 +48,7 @@ def test_seeds_have_64_bits(engine):
     requests = [all_requests()[0].changed(seed=seed) for seed in (2**63, 2**64 - 1)]
     too_large = params(requests[0])
     too_large.seed = 2**64
-    with pytest.raises(VLLMValidationError, match=r"seed must be in \[-2\*\*63, 2\*\*64\)"):
+    with pytest.raises(VLLMValidationError, match=f"seed must be .*, got {2**64}"):
         engine.generate(requests[:1], [too_large])
     assert engine.run(requests, 4) == expected(requests, 4)
 
