@@ -11,11 +11,13 @@ from support.ranks import LOOPBACK
 
 import rowseed
 import rowseed.distributed
+import rowseed.integrations.flashinfer
 import rowseed.integrations.transformers
 import rowseed.integrations.trl
 import rowseed.jax
 
 MODULES = rowseed, rowseed.filters, rowseed.distributed, rowseed.integrations.transformers, rowseed.integrations.trl
+MODULES += (rowseed.integrations.flashinfer,)
 
 
 def home_of(function):

@@ -24,6 +24,7 @@ MODULES = (
     "rowseed.distributed",
     "rowseed.integrations.transformers",
     "rowseed.integrations.trl",
+    "rowseed.integrations.flashinfer",
     "rowseed.jax",
     "rowseed.integrations.sglang_jax",
 )
