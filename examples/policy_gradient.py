@@ -54,6 +54,7 @@ class Trainer:
         """All positions in one pass, which rounds differently from the rollout's one at a time."""
         ids = torch.cat([self.prompts, drawn.tokens[:, :-1].clamp(min=0)], 1)
         hidden = self.model.transformer(ids).last_hidden_state[:, self.prompts.shape[1] - 1 :]
+        # This head is a plain `Linear` with no bias. For any other, see docs/training.md.
         head, kept = self.model.lm_head.weight, drawn.kept_tokens
         return rowseed.linear_logprobs(
             hidden, head, drawn.tokens, kept_tokens=kept, mode="scaled", temperature=TEMPERATURE

@@ -1,9 +1,12 @@
 """`rollout`, and TRL's real `GRPOTrainer` on top of it."""
 
 import copy
+import re
 import types
+from pathlib import Path
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -131,7 +134,9 @@ def trainer_with(folder, batch_size=None, prompts=("5 6 7", "9", "1 2", "5 6 7")
 
     defaults = {"max_steps": 3, "per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6}
     quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False, "disable_tqdm": True}
-    config = trl.GRPOConfig(folder, learning_rate=0.01, temperature=0.9, top_k=30, **quiet, **{**defaults, **options})
+    config = trl.GRPOConfig(
+        folder, learning_rate=0.01, temperature=0.9, **quiet, **{"top_k": 30, **defaults, **options}
+    )
     data = datasets.Dataset.from_dict({"prompt": list(prompts)})
     hook = integration.rollout_func(1234, batch_size=batch_size)
     with pytest.warns(UserWarning, match="experimental"):
@@ -169,3 +174,63 @@ def test_processes_share_out_one_process_s_samples_of_a_chat(tmp_path, training,
     )
     monkeypatch.setattr(trainer, "accelerator", types.SimpleNamespace(process_index=1, num_processes=2))
     assert integration._seeds(1234, [[3, 7, 4]] * 2, trainer) == seeds[2:]
+    assert integration._seeds(1234, [[3, 7, 4]] * 4, trainer, processes=2) == seeds  # vLLM's tensor parallelism
+
+
+def test_no_sample_counts_as_off_policy_because_of_a_filter(tmp_path, monkeypatch):
+    trainer, _ = trainer_with(tmp_path, max_steps=1, top_k=5, off_policy_mask_threshold=0.05)
+    judge, verdicts = trainer.get_off_policy_mask, []
+
+    def noted(**arguments):
+        verdicts.append(judge(**arguments)[arguments["advantages"] < 0])
+        return judge(**arguments)
+
+    monkeypatch.setattr(trainer, "get_off_policy_mask", noted)
+    trainer.train()
+    assert len(verdicts[0]) and verdicts[0].all()
+
+
+def test_generation_kwargs_take_rowseed_s_samplers(tmp_path):
+    own = {"dry_multiplier": 3, "dry_allowed_length": 0, "xtc_probability": 1, "xtc_threshold": 0.02, "min_tokens": 3}
+    own |= {"logit_bias": {END: 30.0}, "presence_penalty": 1}
+    trainer, _ = trainer_with(tmp_path, generation_kwargs={**own, "suppress_tokens": [5]})
+    completions = trainer.rollout_func(["5 6"] * 4, trainer)["completion_ids"]
+    seeds = integration._seeds(1234, [[5, 6]] * 4, trainer)
+    params = [SamplingParams(seed=seed, temperature=0.9, top_k=30, **own) for seed in seeds]
+    wanted = rollout(MODEL, torch.tensor([[5, 6]] * 4), params, max_new_tokens=6, suppress_tokens=[5])
+    assert completions == lists(wanted.tokens) and {len(ids) for ids in completions} == {4}
+
+    trainer.generation_kwargs["seed"] = 1
+    with pytest.raises(ValueError, match="leave seed out"):
+        trainer.rollout_func(["5"], trainer)
+    trainer.use_vllm = True
+    with pytest.raises(ValueError, match="call rowseed's seed_vllm"):
+        trainer.rollout_func(["5"], trainer)
+    with pytest.raises(ValueError, match="no rollout_func"):
+        integration.seed_vllm(trainer, 1)
+    trainer.rollout_func, trainer.vllm_mode = None, "server"
+    with pytest.raises(ValueError, match="colocate"):
+        integration.seed_vllm(trainer, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_the_manual_s_recipe_is_right_for_a_head_with_an_adapter(use_dora):
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], recipe := {})
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["lm_head"], init_lora_weights=False, use_dora=use_dora
+    )
+    model = peft.get_peft_model(small_gpt2(), adapter).eval()
+    drawn = rollout(model, IDS[:1], PARAMS[0], kept_width=20, max_new_tokens=LENGTH)
+    hidden = model.get_decoder()(torch.cat([IDS[:1], drawn.tokens], 1)).last_hidden_state[:, IDS.shape[1] - 1 : -1]
+    head, replay = (
+        model.get_output_embeddings(),
+        {"kept_tokens": drawn.kept_tokens, "mode": "scaled", "temperature": 0.9},
+    )
+    weight, bias = recipe["weight_and_bias"](head, hidden)
+    right = rowseed.linear_logprobs(hidden, weight, drawn.tokens, bias=bias, **replay).logprobs
+    wrong = rowseed.linear_logprobs(hidden, head.weight, drawn.tokens, **replay).logprobs
+    assert (right - drawn.logprobs).abs().max() < 1e-4 < 0.1 < (wrong - drawn.logprobs).abs().max()
+    right.sum().backward()
+    assert head.lora_A["default"].weight.grad.any()
