@@ -25,6 +25,7 @@ MODULES = (
     "rowseed.integrations.transformers",
     "rowseed.integrations.trl",
     "rowseed.integrations.flashinfer",
+    "rowseed.integrations.lm_eval",
     "rowseed.jax",
     "rowseed.integrations.sglang_jax",
 )
