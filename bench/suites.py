@@ -1,6 +1,6 @@
 """The suites of `rowseed bench`."""
 
-from . import cpu_growth, cpu_speed, overview, samplers, steps, training
+from . import cpu_growth, cpu_speed, invariant, overview, samplers, steps, training
 from .script import Suite
 
 SUITES: dict[str, tuple[Suite, str]] = {
@@ -12,6 +12,8 @@ SUITES: dict[str, tuple[Suite, str]] = {
     "steps": (steps.steps, "a whole step with a bias, penalties, DRY and XTC"),
     "samplers": (samplers.samplers, "typical, XTC, DRY and the others, and the audit"),
     "training": (training.training, "entropy, and log-probabilities from hidden states (takes minutes)"),
+    "invariant": (invariant.invariant, "batch_invariant's speed and accuracy beside a stock model's (takes minutes)"),
+    "generate": (invariant.generate, "rowseed generate, with and without batch invariance (takes minutes)"),
     "latency": (cpu_speed.latency, "one row, beside argmax"),
     "threads": (cpu_speed.threads, "two threads beside one"),
     "memory": (cpu_growth.scratch, "peak memory"),

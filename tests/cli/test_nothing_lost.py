@@ -23,8 +23,8 @@ def generate(run):
 
 @pytest.fixture
 def begun(generate):
-    """The first two samples of a run."""
-    assert generate("--model", "model", "--batch-size", 2)[0] == 0
+    """The first two samples of a run whose logits depend on the batch."""
+    assert generate("--model", "model", "--batch-size", 2, "--no-batch-invariant")[0] == 0
     return lines("run")
 
 

@@ -313,6 +313,8 @@ def test_a_bad_run_is_named(generate, run, whole, change, message):
 
 def test_diff_names_each_cause(generate, run, whole):
     a, b = lines(whole), lines(whole)
+    for line in *a, *b:
+        del line["batch_invariant"]  # so that rounding can part them
     assert run("diff", save("a", a), save("b", b[::-1]))[:2] == (0, "Samples: 6 have the same tokens.\n")
     for line in b[:3]:
         line["tokens"][4] += 1

@@ -106,6 +106,21 @@ def test_a_request_samples_if_it_has_do_sample_or_a_temperature(folder, tmp_path
         distinct(cached, temperature=1)
 
 
+def test_a_batch_invariant_model_has_the_same_texts_and_scores_at_any_batch_size(folder):
+    sampled = [
+        Instance("generate_until", {}, (it, {"max_gen_toks": 8, **SAMPLING}), 0, ("task", 0, 1)) for it in PROMPTS
+    ]
+    scored = [Instance("loglikelihood", {}, (it, " 8 9 10"), 0) for it in PROMPTS]
+    results = []
+    for size in 1, 4:
+        arguments = f"pretrained={folder / 'model'},seed=1,batch_invariant=true,device=cpu,batch_size={size}"
+        model = RowseedLM.create_from_arg_string(arguments)
+        results.append((model.generate_until(sampled), model.loglikelihood(scored)))
+    assert results[0] == results[1]
+    with pytest.raises(ValueError, match="batch_invariant does not cover dropout"):
+        model.model.train()(torch.tensor([[1]]))
+
+
 @pytest.mark.whole
 def test_the_launcher_runs_lm_eval_s_command(folder, tmp_path):
     flags = f"--model rowseed --model_args pretrained={folder / 'model'},seed=1 --device cpu --limit 1 --batch_size 2"

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rowseed
 from rowseed import SamplingParams
 from rowseed.integrations import trl as integration
-from rowseed.integrations.transformers import generate, rollout
+from rowseed.integrations.transformers import batch_invariant, generate, rollout
 
 MODEL = small_gpt2()
 OPTIONS = {"attention_mask": MASK, "max_new_tokens": LENGTH, "pad_token_id": END}
@@ -118,7 +118,7 @@ def test_a_bad_keyword_is_named(keywords):
         rollout(MODEL, IDS, PARAMS, **OPTIONS, **keywords)
 
 
-def trainer_with(folder, batch_size=None, prompts=("5 6 7", "9", "1 2", "5 6 7"), **options):
+def trainer_with(folder, batch_size=None, prompts=("5 6 7", "9", "1 2", "5 6 7"), model=MODEL, **options):
     """Its tokens are their own numbers. The second result gathers the completions."""
     words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCAB)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -135,12 +135,12 @@ def trainer_with(folder, batch_size=None, prompts=("5 6 7", "9", "1 2", "5 6 7")
     defaults = {"max_steps": 3, "per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6}
     quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False, "disable_tqdm": True}
     config = trl.GRPOConfig(
-        folder, learning_rate=0.01, temperature=0.9, **quiet, **{"top_k": 30, **defaults, **options}
+        folder, learning_rate=0.01, temperature=0.9, **{"top_k": 30, **quiet, **defaults, **options}
     )
     data = datasets.Dataset.from_dict({"prompt": list(prompts)})
     hook = integration.rollout_func(1234, batch_size=batch_size)
     with pytest.warns(UserWarning, match="experimental"):
-        return trl.GRPOTrainer(copy.deepcopy(MODEL), reward, config, data, data, tokenizer, rollout_func=hook), seen
+        return trl.GRPOTrainer(copy.deepcopy(model), reward, config, data, data, tokenizer, rollout_func=hook), seen
 
 
 def test_grpo_ends_with_the_same_weights_for_two_rollout_batch_sizes(tmp_path):
@@ -151,6 +151,22 @@ def test_grpo_ends_with_the_same_weights_for_two_rollout_batch_sizes(tmp_path):
     assert first_seen == second_seen and len({tuple(ids) for step in first_seen for ids in step}) == 24
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
     assert not torch.equal(first.model.lm_head.weight, MODEL.lm_head.weight)
+
+
+def test_grpo_trains_a_batch_invariant_model_whose_first_ratios_are_1(tmp_path, monkeypatch):
+    options = {"model": batch_invariant(small_gpt2()), "disable_dropout": True, "bf16": True, "num_iterations": 2}
+    runs, scores = [trainer_with(tmp_path, size, **options) for size in (8, 3)], []
+    (first, first_seen), (second, second_seen) = runs
+    score = first._get_per_token_logps_and_entropies
+    monkeypatch.setattr(
+        first, score.__name__, lambda *args, **kwargs: scores.append(score(*args, **kwargs)) or scores[-1]
+    )
+    for trainer, _ in runs:
+        transformers.set_seed(0)
+        trainer.train()
+    old, new, updated = (logprobs.detach().flatten().sort().values for logprobs, *_ in scores[:3])  # TRL shuffles
+    assert torch.equal(old, new) and not torch.equal(old, updated) and first_seen == second_seen
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_step_s_samples_do_not_depend_on_how_often_it_generates(tmp_path):

@@ -31,7 +31,7 @@ _NEEDS = {
     "resume": "out",
     **dict.fromkeys(("served_model", "concurrency", "timeout"), "base_url"),
 }
-_NOT_ON_A_SERVER = "dtype", "device", "batch_size", "replay"
+_NOT_ON_A_SERVER = "dtype", "device", "batch_size", "batch_invariant", "replay"
 _MAX_CONCURRENCY = 1000  # the openai package's limit on connections
 
 
@@ -51,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-model-defaults", **switch, help="leave out the settings of the model's generation config")
     add("--dtype", choices=DTYPES, help="(default: the model's own)")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--batch-size", type=int, metavar="N", help="more is faster, but may change the model's logits (default: 1)")
+    about = "the same texts in any batch (default: on a CPU, if it covers the model)"
+    add("--batch-invariant", action=argparse.BooleanOptionalAction, help=about)
+    add("--batch-size", type=int, metavar="N", help="samples at once (default: up to 32 if batch-invariant, else 1)")
     add("--resume", **switch, help="add the samples that RUN lacks")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print a record with all that is needed to replay it")

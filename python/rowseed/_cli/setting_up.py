@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from rowseed import SamplingParams, _terminal
+from rowseed._invariant import ARITHMETIC, kernels
 from rowseed._runs.bodies import extras_of
 from rowseed._runs.ends import Ends
 from rowseed._runs.probe import Probe
@@ -45,6 +46,9 @@ def _follow(arguments: argparse.Namespace, earlier: Record | Sample) -> None:
     if arguments.model not in (None, earlier.model):
         names -= {"revision", "end_tokens"}
     _fill(arguments, **{name: getattr(earlier, name) for name in names})
+    _fill(arguments, batch_invariant=False)  # what does not record it was made without it
+    if arguments.batch_invariant and earlier.batch_invariant not in (None, ARITHMETIC):
+        _terminal.tell(f"This was made with arithmetic {earlier.batch_invariant}, and this rowseed has {ARITHMETIC}.")
     if isinstance(earlier, Record):
         return
     if (earlier.server is None) != (arguments.base_url is None):
@@ -63,16 +67,34 @@ def _fill_from_the_model(arguments: argparse.Namespace, model: "Model", earlier:
 
 
 def _in_this_process(arguments: argparse.Namespace, earlier: Record | Sample | None) -> tuple["Model", Drawer]:
-    _fill(arguments, model=flags.DEFAULT_MODEL, batch_size=1)
+    _fill(arguments, model=flags.DEFAULT_MODEL)
+    if arguments.batch_invariant:
+        _fill(arguments, device="cpu")
     device = _terminal.choose_device(arguments.device)
     model = flags.load_model(arguments.model, arguments.revision, arguments.dtype, device)
     from rowseed._runs.drawing import Local
 
-    model.source.batch_size = arguments.batch_size
+    if arguments.batch_invariant:
+        model.make_batch_invariant()
+    elif arguments.batch_invariant is None and device.type == "cpu":
+        _try_batch_invariant(model)
     _fill_from_the_model(arguments, model, earlier)
+    # A generation config that stays in force may count padding, as `min_length` does.
+    if model.source.batch_invariant is None or arguments.stop is None:
+        _fill(arguments, batch_size=1)
+        model.source.batch_size = arguments.batch_size
     if arguments.stop is not None:
         model.leave_settings_to_params()
     return model, Local(model, arguments.batch_size)
+
+
+def _try_batch_invariant(model: "Model") -> None:
+    try:
+        if kernels.is_slow():
+            raise ValueError("batch_invariant is very slow without AVX2, and is left off")
+        model.make_batch_invariant()
+    except ValueError as refusal:
+        _terminal.tell(f"The texts may change with the batch size: {refusal}.")
 
 
 def _on_a_server(arguments: argparse.Namespace, earlier: Record | Sample | None) -> tuple["Model", Drawer]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import platform
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,11 @@ from torch.nn import functional
 def native() -> ModuleType:
     """The best build for this processor."""
     return build(importlib.import_module("rowseed._native.builds").invariant.split()[0])
+
+
+def is_slow() -> bool:
+    """x86's portable build has no fused multiply-add, and calls libm for each."""
+    return native().__name__.endswith("portable") and platform.machine() == "x86_64"
 
 
 def build(variant: str) -> ModuleType:

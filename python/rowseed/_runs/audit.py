@@ -14,10 +14,11 @@ from torch import Tensor
 from .causes import Finding, Judged, examine
 from .evidence import ENOUGH, Tally
 from .passages import Passage
-from .samples import Key, Sample
+from .samples import Key, Sample, stored_lead
 
 _HELD_TOKENS = 2048  # whose logits a pool keeps, to try guesses on
 _WORST = 5
+_EDITED = "up to the first token that differs, the logits are the run's, so that token was changed"
 
 
 class Miss(NamedTuple):
@@ -57,22 +58,29 @@ class _Pool:
                 self.held += len(passage)
 
 
-def audit(samples: Collection[Sample], logits_of: Callable[[Sample], Iterable[Tensor]], tolerance: float = 1) -> Report:
-    """`logits_of` gives the logits of a sample's tokens, in pieces.
+def audit(
+    samples: Collection[Sample], logits_of: Callable[[Sample], Iterable[Tensor]], tolerance: float | None = 1
+) -> Report:
+    """`logits_of` gives the logits of a sample's tokens, in pieces. With no `tolerance`, they are the run's own, to the
+    bit, so one miss fails it.
 
     A sample that fails on its own is held apart, so that a few bad ones are not lost among many good ones.
     """
     failed, others, suspects, alone = _Pool(), _Pool(), [], 0.0
     margins, worst = array.array("f"), list[Miss]()
+    all_edited = True
     for sample in samples:
         own = _Pool()
         for logits in logits_of(sample):
             passage = Passage(sample, own.tally.tokens + torch.arange(len(logits), device=logits.device), logits)
             result = passage.redraw()
-            own.add([(passage, result)], Tally.of([result]))
             columns = [column[result.missed].tolist() for column in (result.margins, passage.positions, result.tokens)]
             margins.extend(columns[0])
-            misses = (Miss(margin, sample, *rest) for margin, *rest in zip(*columns, strict=True))
+            misses = [Miss(margin, sample, *rest) for margin, *rest in zip(*columns, strict=True)]
+            if tolerance is None:  # a sample's later misses may only follow from its first
+                misses = [] if own.tally.misses[0] else misses[:1]
+                all_edited &= all(_has_its_leads(passage[passage.positions <= miss.position]) for miss in misses)
+            own.add([(passage, result)], Tally.of([result]))
             worst = heapq.nlargest(_WORST, [*worst, *misses], key=lambda miss: miss.margin)
         evidence = own.tally.evidence(tolerance) - math.log10(len(samples))  # each sample is one more chance to fail
         alone = max(alone, evidence)
@@ -80,12 +88,23 @@ def audit(samples: Collection[Sample], logits_of: Callable[[Sample], Iterable[Te
         if evidence >= ENOUGH:
             suspects.append(sample.key)
 
-    finding, total = examine(others.judged, others.tally.evidence(tolerance), tolerance), failed.tally + others.tally
+    total, for_guesses = failed.tally + others.tally, tolerance or 1  # a guess is only near the true setting
+    finding = examine(others.judged, others.tally.evidence(tolerance), for_guesses)
     misfit = max(alone, total.evidence(tolerance))
     if suspects and finding.cause is None:
-        finding = examine(failed.judged, misfit, tolerance)
+        finding = examine(failed.judged, misfit, for_guesses)
     elif suspects:
-        finding, suspects = examine(failed.judged + others.judged, misfit, tolerance), []
+        finding, suspects = examine(failed.judged + others.judged, misfit, for_guesses), []
+    if tolerance is None and suspects and all_edited:
+        finding = Finding(misfit, "edit", _EDITED)
     return Report(
         finding, total.tokens, torch.from_numpy(numpy.array(margins)), worst, suspects if others.tally.tokens else []
     )
+
+
+def _has_its_leads(passage: Passage) -> bool:
+    """A lead is the winner's, whichever token the sample has. Other weights, settings or noise would change it."""
+    stated, leads = passage.sample.leads, passage.redraw(with_leads=True).leads
+    if stated is None or leads is None or not leads.isfinite().any():
+        return False
+    return [stated[position] for position in passage.positions.tolist()] == list(map(stored_lead, leads.tolist()))

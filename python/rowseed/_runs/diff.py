@@ -33,6 +33,11 @@ def parting(a: Sample, b: Sample) -> Parting | None:
         cause, detail = "settings", "; ".join(settings)
     elif (sources := differing(a, b)) and sources[0] in WEIGHTS:
         cause, detail = "weights", "; ".join(differences(a, b, sources))
+    elif a.batch_invariant and not sources:
+        cause, detail = (
+            "logits",
+            "both runs are batch-invariant, so one was edited, or its weights are not as it states",
+        )
     else:
         closeness = _closeness(leads, a.leads is not None or b.leads is not None)
         cause, detail = "logits", "; ".join([*differences(a, b, sources), closeness])

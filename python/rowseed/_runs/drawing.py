@@ -13,28 +13,30 @@ from rowseed.integrations.transformers import generate
 from .ends import Ends
 from .forward import forget_earlier_texts
 from .model import Model
-from .samples import Key, Sample, common
+from .samples import Key, Sample, common, stored_lead
 
 _TRIAL_TOKENS = 512
+# A batch's limits where no size is given. The second counts padding and new tokens, and bounds the memory.
+_MOST_ROWS, _MOST_TOKENS = 32, 16_384
+_CHEAP_PADDING = 32  # tokens a row, which take less time than a batch saves in a few steps
 
 
 class Local:
-    """A `Drawer`. A batch runs whole even if some of it is stored, so its logits are those of an unbroken run."""
+    """A `Drawer`. Only a batch-invariant model may have no `batch_size`, and its batches then suit the prompts."""
 
-    def __init__(self, model: Model, batch_size: int) -> None:
+    def __init__(self, model: Model, batch_size: int | None) -> None:
         self.model, self.batch_size = model, batch_size
 
     def draw(self, planned: list[Sample], done: Set[Key]) -> Iterator[list[Sample]]:
         with _terminal.bar("Sampling", len(planned), len(done)) as advance:
-            for batch in self._batches(planned):
-                if any(sample.key not in done for sample in batch):
-                    drawn = draw(self.model, batch, lambda count: advance(0, f", token {count}"))
-                    yield (new := [sample for sample in drawn if sample.key not in done])
-                    advance(len(new))
+            for batch in self._batches(planned, lambda sample: sample.key not in done):
+                drawn = draw(self.model, batch, lambda count: advance(0, f", token {count}"))
+                yield (new := [sample for sample in drawn if sample.key not in done])
+                advance(len(new))
 
     def trial(self, planned: list[Sample], stored: Mapping[Key, list[int]]) -> str | None:
         """The first stored batch, and then the last ones. Every token has to agree."""
-        first, *others = [batch for batch in self._batches(planned) if any(it.key in stored for it in batch)]
+        first, *others = self._batches(planned, lambda sample: sample.key in stored)
         compared = 0
         for number, batch in enumerate([first, *reversed(others)]):
             if number > 1 and compared >= _TRIAL_TOKENS:
@@ -45,8 +47,23 @@ class Local:
                 compared += len(stored.get(sample.key, ()))
         return None
 
-    def _batches(self, planned: list[Sample]) -> Iterator[list[Sample]]:
-        return (planned[start : start + self.batch_size] for start in range(0, len(planned), self.batch_size))
+    def _batches(self, planned: list[Sample], is_wanted: Callable[[Sample], bool]) -> list[list[Sample]]:
+        """Where the logits depend on the batch, it runs whole, so that they are those of an unbroken run."""
+        batches: list[list[Sample]] = []
+        for sample in planned if self.model.source.batch_size else filter(is_wanted, planned):
+            if batches and self._can_join(batches[-1], sample):
+                batches[-1].append(sample)
+            else:
+                batches.append([sample])
+        return [batch for batch in batches if any(map(is_wanted, batch))]
+
+    def _can_join(self, batch: list[Sample], sample: Sample) -> bool:
+        if self.batch_size is not None:
+            return len(batch) < self.batch_size
+        lengths, new = [len(it.prompt_tokens) for it in (*batch, sample)], sample.max_new_tokens or 0
+        rows, width = len(lengths), max(lengths)
+        pays = width - sum(lengths) / rows <= max(new, _CHEAP_PADDING)
+        return pays and rows <= _MOST_ROWS and rows * (width + new) <= _MOST_TOKENS
 
 
 def draw(model: Model, planned: Sequence[Sample], step: Callable[[int], None] = lambda count: None) -> list[Sample]:
@@ -72,7 +89,7 @@ def draw(model: Model, planned: Sequence[Sample], step: Callable[[int], None] = 
             if sample.finish is None and sample.leads is not None:
                 if token < 0:
                     raise ValueError(f"{sample} has no token to draw: its logits are NaN, or its settings ban them all")
-                sample.leads.append(round(lead, 4) if lead < torch.inf else None)
+                sample.leads.append(stored_lead(lead))
                 ends.add(sample, token)
         return torch.tensor([sample.finish is not None for sample in samples], device=device)
 

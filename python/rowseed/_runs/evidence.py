@@ -45,7 +45,9 @@ class Tally:
         misses = tuple(a + b for a, b in zip(self.misses, other.misses, strict=True))
         return Tally(self.tokens + other.tokens, misses, self.slack + other.slack)
 
-    def evidence(self, tolerance: float) -> float:
+    def evidence(self, tolerance: float | None) -> float:
         """Tokens with unequal chances have a lighter tail than tokens that all have their mean (Hoeffding, 1956)."""
+        if tolerance is None:  # an exact audit
+            return math.inf if self.misses[0] else 0.0
         tiers, scale = zip(self.misses, _TIERS, strict=True), tolerance * self.slack / max(self.tokens, 1)
         return max(binomial_evidence(misses, self.tokens, share * scale) for misses, (_, share) in tiers)

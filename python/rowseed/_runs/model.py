@@ -8,6 +8,8 @@ import torch
 import transformers
 
 import rowseed
+from rowseed._invariant import ARITHMETIC
+from rowseed.integrations.transformers import batch_invariant
 
 from . import DTYPES
 from .context import context_of
@@ -47,6 +49,11 @@ class Model:
             self.source.digest = _digest(Path(name)) if revision is None else None
             self.source.dtype, self.source.device = str(self.network.dtype).removeprefix("torch."), device.type
             self.source.processor = _processor(device)
+
+    def make_batch_invariant(self) -> None:
+        """A model that is not covered raises a ValueError, and stays as it is."""
+        batch_invariant(self.network)
+        self.source.batch_invariant, self.source.processor = ARITHMETIC, None
 
     def leave_settings_to_params(self) -> None:
         """transformers will then apply none of `settings` itself, since no audit could follow that."""

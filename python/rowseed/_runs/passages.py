@@ -33,6 +33,7 @@ class Redrawn(NamedTuple):
     margins: Tensor  # as in `audit_tokens`
     gaps: Tensor  # the same, but a temperature below 1 does not magnify them, so rounding gives them one size
     slack: Tensor  # how many times the usual chance of a miss an honest token has here
+    leads: Tensor | None  # of the drawn tokens, if asked for
 
 
 @dataclasses.dataclass
@@ -47,7 +48,7 @@ class Passage:
     def __getitem__(self, rows: Tensor | slice) -> "Passage":
         return Passage(self.sample, self.positions[rows], self.logits[rows])
 
-    def redraw(self, guess: Guess = AS_STATED) -> Redrawn:
+    def redraw(self, guess: Guess = AS_STATED, with_leads: bool = False) -> Redrawn:
         sample, positions = self.sample, self.positions
         params = dataclasses.replace(sample.params, **guess.settings(sample))
         prompt, tokens = (positions.new_tensor(ids, dtype=torch.int32) for ids in (sample.prompt_tokens, sample.tokens))
@@ -58,14 +59,14 @@ class Passage:
         earlier = tokens.where(torch.arange(len(tokens), device=tokens.device) < positions[:, None], -1)
         history = History(prompt.expand(len(self), -1), earlier)
         batch = SamplingBatch([params], self.logits.device, max_logit_bias=0)
-        result = batch.audit_tokens(self.logits, given, offsets, positions * 0, history=history)
+        result = batch.audit_tokens(self.logits, given, offsets, positions * 0, history=history, with_leads=with_leads)
         slack = _coarseness(self.logits)
         if needs & Need.FILTERS:
             # Their edges lie among the likely tokens. One that crosses XTC's can also drop the token before it.
             slack = slack * (4 if params.xtc_probability else 2)
         margins, temperatures = result.margins.nan_to_num(torch.inf, torch.inf), cast(Tensor, result.temperatures)
         gaps = margins * temperatures.clamp(max=1).where(temperatures >= GREEDY_BELOW, 1)
-        return Redrawn(result.tokens, result.tokens != given, margins, gaps, slack)
+        return Redrawn(result.tokens, result.tokens != given, margins, gaps, slack, result.leads)
 
 
 def _coarseness(logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -27,6 +28,10 @@ else:
 
 def params_of(stored: Any) -> SamplingParams:
     return stored if isinstance(stored, SamplingParams) else SamplingParams.from_json(json.dumps(stored))
+
+
+def stored_lead(lead: float) -> float | None:
+    return round(lead, 4) if lead < math.inf else None
 
 
 class Key(NamedTuple):

@@ -16,6 +16,8 @@ class Source(msgspec.Struct, kw_only=True):
     server: str | None = None  # its kind, such as "vllm". Its address may change, and is no part of a run.
     dtype: str | None = None
     device: str | None = None
+    # The version of the batch-invariant arithmetic. With it, the next two are None, since they cannot matter.
+    batch_invariant: Annotated[int, msgspec.Meta(ge=1)] | None = None
     batch_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
     processor: str | None = None  # the GPU's name, or the CPU's instruction set and number of threads
     versions: dict[str, str] | None = None
@@ -25,6 +27,8 @@ SOURCE_FIELDS: tuple[str, ...] = Source.__struct_fields__
 WEIGHTS = "model", "revision", "digest"
 # These often change without changing a token, so it takes a trial to tell.
 _OFTEN_HARMLESS = "processor", "versions"
+# For these, None is a known value: a model in this process, with transformers' own arithmetic.
+_ALWAYS_KNOWN = "server", "batch_invariant"
 
 
 def fields_of(source: Source) -> dict[str, Any]:
@@ -32,11 +36,11 @@ def fields_of(source: Source) -> dict[str, Any]:
 
 
 def differing(a: Source, b: Source) -> list[str]:
-    """The fields that are known to differ. No server is a known value: a model in this process."""
+    """The fields that are known to differ."""
     pairs = {name: (getattr(a, name), getattr(b, name)) for name in SOURCE_FIELDS}
     if a.digest is not None and a.digest == b.digest:  # a folder that was copied or moved
         del pairs["model"]
-    return [name for name, (x, y) in pairs.items() if x != y and (name == "server" or None not in (x, y))]
+    return [name for name, (x, y) in pairs.items() if x != y and (name in _ALWAYS_KNOWN or None not in (x, y))]
 
 
 def conflicts(a: Source, b: Source) -> list[str]:

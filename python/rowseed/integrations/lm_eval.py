@@ -19,6 +19,7 @@ from rowseed import derive_seed
 from rowseed._core import values
 
 from ._generation_kwargs import split_off_params
+from .transformers import batch_invariant as make_batch_invariant
 from .transformers import generate
 
 __all__ = ["RowseedLM"]
@@ -40,12 +41,17 @@ class RowseedLM(HFLM):
     Args:
         *args: as for lm-eval's `HFLM`.
         seed: the run's. By default it is torch's, which lm-eval sets from `--seed`.
+        batch_invariant: applies `rowseed.integrations.transformers.batch_invariant`, for a model on the CPU.
         **kwargs: as for `HFLM`, such as `pretrained`.
     """
 
-    def __init__(self, *args: Any, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, seed: int | None = None, batch_invariant: bool = False, **kwargs: Any) -> None:
+        if not isinstance(batch_invariant, bool):
+            raise TypeError(f"batch_invariant must be True or False, got {batch_invariant!r}")
         self._seed = None if seed is None else values.word64("seed", seed)
         super().__init__(*args, **kwargs)
+        if batch_invariant:
+            make_batch_invariant(self.model)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
         seed = torch.initial_seed() if self._seed is None else self._seed
