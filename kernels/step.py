@@ -92,7 +92,7 @@ def _bounds_of(
         factor = rough_weight(Softmax(max_logit, stored.scale), stored.max_logit)
         scanned = total_bounds(row, stored, job.totals, SIZES)
         bounds = bounds_after_edits(scanned, change.lost, change.gained, factor)
-    return bounds
+    return bounds  # type: ignore[no-any-return]
 
 
 @triton.jit

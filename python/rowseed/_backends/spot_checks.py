@@ -3,6 +3,7 @@
 Each function here takes a backend and the logits on its device, and returns what the kernels wrote.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -96,7 +97,7 @@ def _step(backend: Any, rows: Tensor) -> list[Tensor]:
     ]
     slots = Slots([SamplingParams(seed=seed, **own) for seed, own in enumerate(requests)], rows.device, 1)
     tables = slots.requests(History(*_history(rows).chunk(2, 1)), ROWS)
-    step = backend.step if backend.offers("step") else lambda *call: staged.step(*call, "torch")
+    step = backend.step if backend.offers("step") else functools.partial(staged.step, backend="torch")
     batch = Batch(rows, DEFAULTS, slots=ROWS, mode=FILTERED)
     drawn = Outputs(
         tokens=_new(rows, torch.int64),

@@ -47,7 +47,7 @@ def made_plain(value: Tensor) -> Tensor:
 
 def may_overlap(out: Tensor, *others: Any) -> bool:
     """If so, a kernel could overwrite what a later row has yet to read. Two storages can share memory, as via NumPy."""
-    if out.is_xla:  # XLA's tensors are values, with no address
+    if out.is_xla:  # type: ignore[attr-defined]  # XLA's tensors are values, with no address
         return False
     own = out.untyped_storage()
     start, stop = own.data_ptr(), own.data_ptr() + own.nbytes()

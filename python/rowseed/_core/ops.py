@@ -177,7 +177,7 @@ def gradient(*arguments: Any) -> Tensor:
 def sample_into(out: Tensor, batch: Batch, backend: str, requests: Requests | None = None) -> None:
     """The kernel writes to `out` itself where that is safe. With `requests`, it takes a whole step."""
     inputs = batch.logits, batch.allowed, batch.index, *batch.settings.values(), *(requests or ())
-    direct = not out.is_xla and is_eager((out, *inputs))
+    direct = not out.is_xla and is_eager((out, *inputs))  # type: ignore[attr-defined]
     if direct and out.numel() and not memory.may_overlap(out, *inputs):
         if requests:
             _fill_step(batch, requests, Outputs(out), backend)

@@ -36,10 +36,10 @@ def checksums(batch: Batch, promise: int) -> Tensor:
             words = column.float().view(torch.int32).long() if is_real else column.long()
             total.add_(words if entry is None or name == "offset" or not words.dim() else words[entry], alpha=factor)
     total = (total + values.word64("", of_scalars % (1 << 64)))[:, None].repeat(1, positions)
-    for words, factor in (batch.allowed, of_mask), (batch.scored, of_ids):
-        if words is not None:
-            odd = torch.arange(1, 2 * words.shape[2] + 1, 2, device=words.device)
-            total.add_((words.long() * odd.pow(3)).sum(2), alpha=factor)
+    for listed, factor in (batch.allowed, of_mask), (batch.scored, of_ids):
+        if listed is not None:
+            odd = torch.arange(1, 2 * listed.shape[2] + 1, 2, device=listed.device)
+            total.add_((listed.long() * odd.pow(3)).sum(2), alpha=factor)
     return total.view(-1, 1)
 
 
