@@ -51,7 +51,7 @@ struct Call {
 constexpr uint32_t kEditNeeds = kNeedsBias | kNeedsPenalties | kNeedsRepeats;
 // A history's places are 32-bit numbers.
 constexpr int64_t kMaxPlaces = 1 << 30;
-constexpr uint32_t kMaxEntries = 4096;
+constexpr uint32_t kMaxEntries = 8192;
 
 // The room in a CTA's table of edits: a bit for each token of so many blocks, and so many new logits.
 struct Table {
@@ -75,8 +75,9 @@ inline uint32_t blocks_per_cta(uint32_t vocab, uint32_t team) { return ((vocab -
 
 // The shared memory that a step's CTA may take on the current device.
 uint32_t shared_bytes_limit();
-// For a slice of so many blocks, in at most so many bytes.
-Layout lay_out(uint32_t blocks, bool edits, uint32_t most_bytes);
+// For a slice of so many blocks, with at most so many edited tokens, in at most so many bytes. Where the summaries go
+// depends only on whether there are edits.
+Layout lay_out(uint32_t blocks, uint32_t edits, uint32_t most_bytes);
 
 // These two ready their kernels on the current device, and return the largest cluster that those can have.
 uint32_t prepare_draws();

@@ -88,7 +88,7 @@ ROWSEED_DEVICE void load_wide(const char *address, uint32_t *words) {
   words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
 }
 
-ROWSEED_DEVICE void prefetch(const char *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+ROWSEED_DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 ROWSEED_DEVICE uint32_t count_bits(uint32_t bits) { return __popc(bits); }
 ROWSEED_DEVICE uint32_t lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "history.h"
+#include "loads.h"
 
 namespace rowseed::cuda {
 
@@ -19,12 +20,22 @@ constexpr uint32_t kNowhere = ~0u;
 // A penalty's tally counts a token in the output below this bit.
 constexpr uint32_t kInPrompt = 1u << 31;
 
-// The spot of a token in some of the marked blocks, or kNowhere.
-ROWSEED_DEVICE uint32_t spot_of(int64_t id, Blocks blocks) {
-  const uint32_t block = shared().slice.block_of(uint32_t(id));
-  const bool inside = id < shared().source.vocab && shared().slice.owns(uint32_t(id)) && blocks.has(block);
-  return inside ? (block - slot().marked.first) * kBlock + uint32_t(id) % kBlock : kNowhere;
-}
+// Finds the spots of the tokens in some of the marked blocks. It copies what it needs, since the compiler has to assume
+// that each atomic of a pass changes all of shared memory.
+struct Spots {
+  Slice slice = shared().slice;
+  uint32_t vocab = shared().source.vocab, origin = slot().marked.first * kBlock;
+  uint32_t first, count;
+
+  ROWSEED_DEVICE explicit Spots(Blocks blocks)
+      : first(blocks.first * kBlock - origin), count((blocks.end - blocks.first) * kBlock) {}
+
+  // kNowhere for any other token.
+  ROWSEED_DEVICE uint32_t of(int64_t id) const {
+    const uint32_t spot = slice.place_of(uint32_t(id)) - origin;
+    return (id < vocab) & slice.owns(uint32_t(id)) & (spot - first < count) ? spot : kNowhere;
+  }
+};
 
 ROWSEED_DEVICE void mark(uint32_t spot) { shared_or(edit_bits()[spot / kBlock], 1u << spot % kBlock); }
 ROWSEED_DEVICE bool is_marked(uint32_t spot) { return edit_bits()[spot / kBlock] >> spot % kBlock & 1; }
@@ -46,12 +57,15 @@ struct Tallies {
 };
 
 ROWSEED_STEP void list_penalised(Blocks blocks, Tallies tallies) {
+  const Spots spots(blocks);
+  const char *logits = shared().source.logits;
+  const int64_t stride = shared().source.logit_stride;
   for_each_token(slot().seen_from, [&](uint32_t place, int64_t id) {
-    const uint32_t spot = spot_of(id, blocks);
+    const uint32_t spot = spots.of(id);
     if (spot == kNowhere)
       return;
     if (!tallies.offset)
-      mark(spot);
+      mark(spot), prefetch(logits + uint32_t(id) * stride); // for its entry
     else if (uint32_t &tally = tallies[entry_at(spot)]; place >= slot().counted_from)
       shared_add(tally, 1);
     else
@@ -66,8 +80,13 @@ ROWSEED_STEP void list_repeats(int stage, Blocks blocks, Tallies tallies) {
     return;
   const uint32_t first = stage == kDry ? slot().dry_from : 0, allowed = uint32_t(repeats.allowed_length);
   const uint32_t most_exponent = stage == kDry && tallies.offset ? kMaxExponent : 0;
+  const Spots spots(blocks);
+  const int64_t last = allowed && history_end() ? fetch_id(history_end() - 1).value() : -1;
   for_each_token(first, [&](uint32_t place, int64_t id) {
-    const uint32_t spot = spot_of(id, blocks);
+    // Most places continue no repeat, which the token before them shows.
+    if (const int64_t earlier = last >= 0 && place ? fetch_id(place - 1).value() : -1; earlier >= 0 && earlier != last)
+      return;
+    const uint32_t spot = spots.of(id);
     if (spot == kNowhere)
       return;
     // In a history that loops, every place has a long repeat. The first few settle their tokens.
@@ -93,7 +112,7 @@ template <class Use> ROWSEED_DEVICE void for_each_listed(const int64_t *ids, uin
   // The first threads have the last of a history's tokens, which takes them a round more than the others.
   ROWSEED_ROLLED
   for (uint32_t i = kThreads - 1 - thread_index(); i < count; i += kThreads)
-    if (const uint32_t spot = spot_of(listed(ids, i), blocks); spot != kNowhere)
+    if (const uint32_t spot = Spots(blocks).of(listed(ids, i)); spot != kNowhere)
       use(i, spot);
 }
 
@@ -260,9 +279,16 @@ ROWSEED_DEVICE void find_windows() {
 ROWSEED_STEP bool open_edits() {
   Slot &own = slot();
   const uint32_t biases = uint32_t(own.integers.bias_count), blocks = shared().slice.blocks;
-  const int64_t last_biased = biases ? listed(own.listed_integers->bias_tokens(), biases - 1) : 0;
+  if (own.needs & kNeedsHistory)
+    prefetch_history();
+  if (const uint32_t i = kThreads - 1 - thread_index(); i < biases)
+    prefetch(own.listed_integers->bias_tokens() + i), prefetch(own.listed_reals->bias_values() + i);
+  // Memory works on the logits meanwhile, each round behind the small loads that the edits are waiting for. Three
+  // rounds of a full H100 fill half of its L2 cache, so a fourth might be gone again before its turn.
+  first_loads().prefetch_round(1);
   find_windows();
   mark_edits(0);
+  first_loads().prefetch_round(2);
   const bool only_repetition = !(own.needs & kNeedsRepeats) && !biases && !own.dead_end_count &&
                                own.reals.frequency_penalty == 0 && own.reals.presence_penalty == 0;
   EditForm form = blocks > own.table.blocks ? kAsPages : only_repetition ? kAsBits : kAsEntries;
@@ -277,6 +303,7 @@ ROWSEED_STEP bool open_edits() {
     else
       form = kUnedited;
   }
+  const int64_t last_biased = biases ? listed(own.listed_integers->bias_tokens(), biases - 1) : 0;
   note(kEditsAsBits, form == kAsBits), note(kEditsAsEntries, form == kAsEntries), note(kEditsAsPages, form == kAsPages);
   cta_barrier();
   if (is_last_thread()) {

@@ -22,32 +22,49 @@ struct PendingId {
   ROWSEED_DEVICE int64_t value() const { return is_int32 ? int32_t(bits) : bits; }
 };
 
-ROWSEED_DEVICE PendingId fetch_id(uint32_t place) {
-  const IdRun *runs = slot().runs;
-  const IdRun &run = runs[(place >= runs[0].end) + (place >= runs[1].end)];
-  const char *address = run.origin + place * run.stride;
-  if (run.dtype == kInt32)
+ROWSEED_DEVICE PendingId fetch_id(const char *address, Dtype dtype) {
+  if (dtype == kInt32)
     return {load_global<uint32_t>(address), true};
-  return {run.dtype == kInt64 ? load_global<int64_t>(address) : load_rare_id(address, run.dtype), false};
+  return {dtype == kInt64 ? load_global<int64_t>(address) : load_rare_id(address, dtype), false};
+}
+
+ROWSEED_DEVICE const IdRun &run_at(uint32_t place) {
+  const IdRun *runs = slot().runs;
+  return runs[(place >= runs[0].end) + (place >= runs[1].end)];
+}
+
+ROWSEED_DEVICE PendingId fetch_id(uint32_t place) {
+  const IdRun &run = run_at(place);
+  return fetch_id(run.origin + place * run.stride, run.dtype);
+}
+
+// A pass takes the runs one after another. With the last 2,048 places on their way, it waits for memory only once.
+ROWSEED_DEVICE void prefetch_history() {
+  constexpr uint32_t kPrefetchers = 256, kPlacesEach = 8;
+  if (const int32_t place = history_end() - 1 - kPlacesEach * thread_index();
+      thread_index() < kPrefetchers && place >= 0)
+    prefetch(run_at(place).origin + place * run_at(place).stride);
 }
 
 // Calls `use(place, id)` on each token from the place `first` on, a thread each. The latest come first.
 template <class Use> ROWSEED_DEVICE void for_each_token(uint32_t first, Use use) {
-  constexpr int32_t kAtOnce = 4, kStride = kThreads;
+  constexpr int32_t kStride = kThreads;
+  // A thread's places go on from one run into the next, so short runs do not all fall to the first threads.
   ROWSEED_ROLLED
   for (int32_t place = history_end() - 1 - thread_index(); place >= int32_t(first);) {
-    PendingId pending[kAtOnce];
-    ROWSEED_UNROLL
-    for (int32_t j = 0; j < kAtOnce; ++j)
-      if (place - j * kStride >= int32_t(first))
-        pending[j] = fetch_id(place - j * kStride);
+    const IdRun &run = run_at(place);
+    const int32_t start = greater(first, &run == slot().runs ? 0 : (&run - 1)->end);
+    const Dtype dtype = run.dtype;
+    const int64_t step = kStride * run.stride;
+    const char *address = run.origin + place * run.stride;
+    PendingId next = fetch_id(address, dtype);
     ROWSEED_ROLLED
-    for (int32_t left = kAtOnce; left && place >= int32_t(first); --left, place -= kStride) {
-      if (const int64_t id = pending[0].value(); id >= 0)
+    for (; place >= start; place -= kStride) {
+      const int64_t id = next.value();
+      if (place - kStride >= start)
+        next = fetch_id(address -= step, dtype);
+      if (id >= 0)
         use(uint32_t(place), id);
-      ROWSEED_UNROLL
-      for (int32_t j = 1; j < kAtOnce; ++j)
-        pending[j - 1] = pending[j];
     }
   }
 }
@@ -78,6 +95,10 @@ ROWSEED_DEVICE uint32_t window_start(int64_t length) { return length > 0 ? great
 ROWSEED_STEP void trim_history() {
   IdRun *runs = slot().runs;
   const uint32_t prompt_end = runs[0].end, output_end = runs[1].end;
+  // Most often there is none, which four lanes of each warp can tell.
+  const uint32_t from = lane_index() & 2 ? prompt_end : 0, to = lane_index() & 2 ? output_end : prompt_end;
+  if (!ballot(lane_index() < 4 && from < to && fetch_id(lane_index() & 1 ? to - 1 : from).value() < 0))
+    return;
   uint32_t ends[2] = {}, not_firsts[2] = {}; // a first place is kept as its complement, so that all four are maxima
   for_each_token(0, [&](uint32_t place, int64_t) {
     ROWSEED_UNROLL

@@ -11,7 +11,7 @@ uint32_t prepare() { return lesser(prepare_draws(), prepare_steps()); }
 // The workspace that a CTA needs for its summaries, or 0 if they fit its shared memory.
 uint32_t workspace_bytes(uint32_t vocab, uint32_t team, int64_t served, uint32_t shared_bytes) {
   const uint32_t blocks = blocks_per_cta(vocab, team);
-  return lay_out(blocks, served & kEditNeeds, shared_bytes).summaries ? 0 : blocks * kSummaryBytes;
+  return lay_out(blocks, (served & kEditNeeds) != 0, shared_bytes).summaries ? 0 : blocks * kSummaryBytes;
 }
 
 void step(void *stream, uint32_t team, uint32_t width, uint32_t shared_bytes, Array workspace, Batch batch,
@@ -23,9 +23,12 @@ void step(void *stream, uint32_t team, uint32_t width, uint32_t shared_bytes, Ar
   if (requests.integers.data)
     batch = requests.with_settings(batch);
   const Call call = {batch, outputs, routes, workspace.data, team_bits, blocks, 0};
+  const int64_t lists = requests.integers.size[1]; // wider than a slot's end tokens and bias together
+  const uint32_t edits =
+      requests.served & kEditNeeds ? lesser<int64_t>(places + batch.positions + lists, kMaxEntries) : 0;
   // A history by slot can leave even a plain row without a token.
   if (requests.served || requests.prompt_lengths.data || outputs.accepted.data)
-    enqueue_steps({call, requests, lay_out(blocks, requests.served & kEditNeeds, shared_bytes)}, {team, width}, stream);
+    enqueue_steps({call, requests, lay_out(blocks, edits, shared_bytes)}, {team, width}, stream);
   else
     enqueue_draws(call, {team, width}, stream);
 }

@@ -18,6 +18,7 @@ ROWSEED_DEVICE float high_half(Dtype dtype, uint32_t pair) {
   return dtype == kBfloat16 ? bit_cast<float>(pair & 0xFFFF0000) : widen_float16(pair >> 16);
 }
 
+ROWSEED_DEVICE constexpr uint32_t item_bytes(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 template <Dtype kDtype> constexpr uint32_t kItemBytes = kDtype == kFloat32 ? 4 : 2;
 
 // Element `j` of loaded words.

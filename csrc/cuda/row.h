@@ -9,18 +9,27 @@ struct Place {
   int64_t request, position;
 };
 
+// Of a row's first so many spans.
+ROWSEED_DEVICE uint32_t own_blocks(const Call &call, uint32_t spans) {
+  return (spans + team_size() - 1 - team_rank() >> call.team_bits) * kSpanBlocks;
+}
+
+// The scan's first loads again, for a caller that had other uses for their registers.
+ROWSEED_DEVICE Loads restart_loads() {
+  Loads loads = first_loads();
+  loads.start_round();
+  return loads;
+}
+
 // Returns the scan's first loads. They go out before all else, so that the rest takes no time of its own.
 ROWSEED_DEVICE Loads open_row(const Call &call, Place place) {
   Shared &cta = shared();
   const Batch &batch = call.batch;
   const Dtype dtype = batch.logits.dtype;
-  const uint32_t vocab = uint32_t(batch.columns), item = dtype == kFloat32 ? 4 : 2;
+  const uint32_t vocab = uint32_t(batch.columns), item = item_bytes(dtype);
   const char *logits = batch.logits.address(place.request, place.position);
   const bool wide = batch.logits.stride[2] == item && reinterpret_cast<uintptr_t>(logits) % 16 == 0;
-  const auto own_blocks = [&](uint32_t spans) {
-    return (spans + team_size() - 1 - team_rank() >> call.team_bits) * kSpanBlocks;
-  };
-  const uint32_t wide_blocks = wide ? own_blocks(vocab / kSpan) : 0;
+  const uint32_t wide_blocks = wide ? own_blocks(call, vocab / kSpan) : 0;
   Loads loads(logits, item, wide_blocks);
   loads.start_round();
 
@@ -46,7 +55,7 @@ ROWSEED_DEVICE Loads open_row(const Call &call, Place place) {
     float *maxima =
         reinterpret_cast<float *>(call.workspace ? call.workspace + place_in_grid * call.blocks_per_cta * kSummaryBytes
                                                  : shared_memory() + offset);
-    cta.slice = {own_blocks((vocab + kSpan - 1) / kSpan),
+    cta.slice = {own_blocks(call, (vocab + kSpan - 1) / kSpan),
                  wide_blocks,
                  team_size(),
                  team_rank() * kSpanBlocks,
@@ -54,8 +63,9 @@ ROWSEED_DEVICE Loads open_row(const Call &call, Place place) {
                  reinterpret_cast<uint8_t *>(maxima + call.blocks_per_cta),
                  call.team_bits};
   }
-  // Memory has a second round to work on, until the read loop starts.
-  loads.prefetch_round();
+  // Memory has a second round to work on, until the read loop starts. A slot's edits must not queue behind that.
+  if (!kWholeStep)
+    loads.prefetch_round();
   if (can_count_values(dtype))
     clear_value_counts();
   cta_barrier();

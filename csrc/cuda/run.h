@@ -44,8 +44,16 @@ template <bool kDraft> ROWSEED_DEVICE int32_t run_row(const Call &call, Place pl
   Loads loads = open_row(call, place);
   const bool edited = has_edits(), staged = has_stages();
   bool valid = settings.valid() && (!kWholeStep || slot().valid);
-  if (edited)
+  if (edited) {
     valid &= open_edits();
+    loads = restart_loads();
+  } else {
+    // The first two rounds arrive with the settings, so memory would be idle while the scan works through them.
+    if (kWholeStep)
+      loads.prefetch_round();
+    if (!call.batch.allowed.data)
+      loads.prefetch_round(1);
+  }
   // The counts are of the stored values, so under an edit only a raw score has a use for them.
   bool counting = can_count_values(call.batch.logits.dtype) &&
                   (edited ? raw : unfiltered || (staged ? first_stage_weighs_row() : may_weigh_row(settings)));

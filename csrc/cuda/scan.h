@@ -4,44 +4,11 @@
 // hardware's maximum prefers a number to NaN, so dead tokens drop out with no test, and masked ones are made NaN.
 #pragma once
 
+#include "loads.h"
 #include "values.h"
 #include "visit.h"
 
 namespace rowseed::cuda {
-
-// A thread's loads of one round: four, each coalesced with those of the thread's neighbours.
-struct Loads {
-  static constexpr uint32_t kCount = 4, kBytesPerLoad = kRoundBytes / kCount;
-  static_assert(kBytesPerLoad == 16 * kThreads);
-  const char *address;
-  int32_t bytes_left; // of the slice's wide blocks, from `address` on
-  uint32_t words[kCount][4] = {};
-
-  ROWSEED_DEVICE Loads(const char *logits, uint32_t item_bytes, uint32_t blocks) {
-    const uint32_t byte = 16 * thread_index(), span_bytes = kSpan * item_bytes, in_span = byte & (span_bytes - 1);
-    address = logits + ((byte - in_span) * team_size() + team_rank() * span_bytes + in_span);
-    bytes_left = blocks * kBlock * item_bytes - byte;
-  }
-
-  ROWSEED_DEVICE bool reaches(uint32_t load) const { return bytes_left > int32_t(load * kBytesPerLoad); }
-
-  // A load past the end keeps its old words.
-  ROWSEED_DEVICE void start_round() {
-    ROWSEED_UNROLL
-    for (uint32_t load = 0; load < kCount; ++load, address += kBytesPerLoad * team_size())
-      if (reaches(load))
-        load_wide(address, words[load]);
-    bytes_left -= kRoundBytes;
-  }
-
-  ROWSEED_DEVICE void prefetch_round() const {
-    if (reaches(kCount - 1)) {
-      ROWSEED_UNROLL
-      for (uint32_t load = 0; load < kCount; ++load)
-        prefetch(address + load * kBytesPerLoad * team_size());
-    }
-  }
-};
 
 // The lower lane of a pair gets the larger `a` of the two, and the upper lane the larger `b`.
 ROWSEED_DEVICE float fold(float a, float b, uint32_t distance) {
@@ -60,14 +27,18 @@ template <Dtype kDtype> ROWSEED_DEVICE float largest_of(const uint32_t (&words)[
   }
 }
 
-// Sets every bit of the tokens that `allowed` clears, which makes them NaN.
+// Makes NaN of the tokens that `allowed` clears.
 template <Dtype kDtype> ROWSEED_DEVICE void forbid(uint32_t (&words)[4], uint32_t allowed) {
+  // One product puts each odd token's bit half a word above its neighbour's. A second turns a pair's two bits into the
+  // bits that make a NaN in either 16-bit dtype.
+  constexpr uint32_t kBoth = 0x10001, kNan = 0x7FC0;
+  const uint32_t pairs = (~allowed & 0xFF) * 0x8001;
   ROWSEED_UNROLL
   for (uint32_t j = 0; j < 4; ++j) {
     if constexpr (kDtype == kFloat32)
       words[j] |= allowed >> j & 1 ? 0 : ~0u;
     else
-      words[j] |= (allowed >> 2 * j & 1 ? 0 : 0xFFFF) | (allowed >> 2 * j & 2 ? 0 : 0xFFFF0000);
+      words[j] |= (pairs & kBoth << 2 * j) * (kNan >> 2 * j);
   }
 }
 
@@ -87,10 +58,17 @@ template <Dtype kDtype, bool kMasked> ROWSEED_DEVICE float read_wide(Loads &load
     auto &words = loads.words;
     const auto is_loaded = [&](uint32_t load) { return base + own + load * kBlocksPerLoad < slice.wide_blocks; };
     if constexpr (kMasked) {
+      // All four go out before any is used, or each would wait its turn behind the other warps' logits.
+      uint32_t allowed[kLoads] = {};
       ROWSEED_UNROLL
       for (uint32_t load = 0; load < kLoads; ++load, mask_address += kBlocksPerLoad * slice.team * mask_stride)
-        forbid<kDtype>(words[load],
-                       (is_loaded(load) ? load_global<uint32_t>(mask_address) : 0) >> part * (kBlock / kLanes));
+        if (is_loaded(load))
+          allowed[load] = load_global<uint32_t>(mask_address);
+      // They arrive last, so all warps mask at once. Memory needs other work for that time.
+      loads.prefetch_round(1);
+      ROWSEED_UNROLL
+      for (uint32_t load = 0; load < kLoads; ++load)
+        forbid<kDtype>(words[load], allowed[load] >> part * (kBlock / kLanes));
     }
     if (kDtype == kBfloat16 && counting) {
       ROWSEED_UNROLL

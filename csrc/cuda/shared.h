@@ -100,10 +100,9 @@ struct alignas(16) Slice {
     return (block / kSpanBlocks * kSpanBlocks * team + first + block % kSpanBlocks) * kBlock;
   }
   ROWSEED_DEVICE bool owns(uint32_t id) const { return (id / kSpan & (team - 1)) * kSpanBlocks == first; }
-  // Of a token that it owns.
-  ROWSEED_DEVICE uint32_t block_of(uint32_t id) const {
-    return (id / kSpan >> team_bits) * kSpanBlocks + id / kBlock % kSpanBlocks;
-  }
+  // Of a token that it owns: its place among the slice's tokens, and its block.
+  ROWSEED_DEVICE uint32_t place_of(uint32_t id) const { return (id / kSpan >> team_bits) * kSpan + id % kSpan; }
+  ROWSEED_DEVICE uint32_t block_of(uint32_t id) const { return place_of(id) / kBlock; }
   // The block has a token with at least this key.
   ROWSEED_DEVICE Key sure_key(uint32_t block) const { return key_of(maxima[block], first_id(block) + kBlock - 1); }
 };

@@ -14,22 +14,23 @@ ROWSEED_KERNEL(step_drafts, StepCall) { run_request<true>(call); }
 
 static_assert(sizeof(Shared) + sizeof(Slot) + kMaxSharedSummaryBytes <= kCommonSharedBytes);
 
-// The summaries go to the workspace before the bitmap shrinks. Beyond what every GPU has, shared memory is taken only
-// to avoid those two, since a processor's cache is what its CTAs leave of it.
-Layout lay_out(uint32_t blocks, bool edits, uint32_t most_bytes) {
+// The summaries go to the workspace before the bitmap shrinks. The entries take no more than the call can use, since a
+// processor's cache is what its CTAs leave of their shared memory.
+Layout lay_out(uint32_t blocks, uint32_t edits, uint32_t most_bytes) {
   const uint32_t fixed = sizeof(Shared) + sizeof(Slot), summaries = blocks * kSummaryBytes;
   if (!edits)
     return {
         {}, summaries <= kMaxSharedSummaryBytes ? fixed : 0, fixed + (summaries <= kMaxSharedSummaryBytes) * summaries};
   // A table's blocks come in groups that keep its three parts aligned.
   constexpr uint32_t kGroup = 32, kGroupBytes = kGroup * sizeof(uint32_t) + kGroup / kSpanBlocks * sizeof(uint16_t);
-  const uint32_t least_entry_bytes = lesser(kMaxEntries / 2 * 4, (most_bytes - fixed) / 2 / 16 * 16);
+  constexpr uint32_t kSureEntries = 2048, kLeastEntries = 2 * kSpan; // a page has to hold a span, and its tallies
+  const uint32_t least_entry_bytes = lesser(kSureEntries * 4, (most_bytes - fixed) / 2 / 16 * 16);
   const uint32_t room = most_bytes - fixed - least_entry_bytes;
   const uint32_t groups = lesser((blocks + kGroup - 1) / kGroup, room / kGroupBytes);
   const uint32_t shared_summaries = groups * kGroupBytes + summaries <= room ? summaries : 0;
   const uint32_t used = fixed + groups * kGroupBytes + shared_summaries;
-  const uint32_t spare = greater(lesser(most_bytes, kCommonSharedBytes), used) - used;
-  const uint32_t entry_bytes = lesser(greater(spare, least_entry_bytes), kMaxEntries * 4);
+  const uint32_t entry_bytes =
+      lesser(most_bytes - used, 4 * lesser(greater(edits, kLeastEntries), kMaxEntries) + 15) / 16 * 16;
   const uint32_t all = used + entry_bytes;
   return {{groups * kGroup, entry_bytes / 4}, shared_summaries ? all - summaries : 0, all};
 }

@@ -6,8 +6,6 @@
 
 namespace rowseed::cuda {
 
-constexpr uint32_t kWarpBlocks = kWarp / kChunksPerBlock;
-
 // A bit for each of a span's blocks whose maximum passes a test.
 template <class Test> ROWSEED_DEVICE uint32_t blocks_where(const Four<float> &maxima, Test test) {
   uint32_t bits = 0;
@@ -17,20 +15,20 @@ template <class Test> ROWSEED_DEVICE uint32_t blocks_where(const Four<float> &ma
   return bits;
 }
 
-// Calls `use(chunk, block)` on the chosen blocks of this CTA's slice, with the tokens after `cut` dead. Returns false,
-// with the work undone, if a tile has more than `most_blocks` of them.
+// Calls `use(slice, block)` on the chosen blocks of this CTA's slice, with kLanes neighbouring threads for each.
+// Returns false, with the work undone, if a tile has more than `most_blocks` of them.
 //
-// `choose(block, maxima, reached)` gets the span from `block` on, with a bit for each block that `cut` may reach, and
-// returns the bits of those to read.
+// `choose(block, maxima, reached)` gets the span from `block` on, with a bit for each block that the threshold's cut
+// may reach, and returns the bits of those to read.
 //
 // The chosen blocks are queued, so that a few scattered ones keep few warps busy, and cost one trip to memory. The CTA
 // has to meet at a barrier between two visits, as it does in any reduction.
 //
-// With kWholeWarps, a warp's lanes call `use` together, and those that have no chunk get the block kNowhere.
-template <bool kWholeWarps = false, class Choose, class Use>
-ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks = kTile) {
+// With kWholeWarps, a warp's lanes call `use` together, and those that have no block get kNowhere.
+template <uint32_t kLanes, bool kWholeWarps = false, class Choose, class Use>
+ROWSEED_DEVICE bool visit_blocks(const Threshold &threshold, Choose choose, Use use, uint32_t most_blocks = kTile) {
+  constexpr uint32_t kTogether = kWholeWarps ? kWarp / kLanes : 1;
   Shared &cta = shared();
-  const Threshold threshold(in_view(cut));
   ROWSEED_ROLLED
   for (uint32_t tile = 0;; tile += kTile) {
     const Slice slice = cta.slice;
@@ -46,23 +44,19 @@ ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks 
     }
     cta_barrier();
     const bool fits = cta.queued <= most_blocks;
-    const uint32_t queued = fits ? cta.queued : 0;
+    const uint32_t queued = fits ? cta.queued : 0, places = (queued + kTogether - 1) / kTogether * kTogether;
     // Edits that are held as pages take a turn for each page that has a queued block.
     Blocks page = {0, 0};
     do {
       page = {page.end, is_paged() ? hold_queued(tile, queued, page.end) : kNowhere};
-      const uint32_t places = kWholeWarps ? (queued + kWarpBlocks - 1) / kWarpBlocks * kWarpBlocks : queued;
       ROWSEED_ROLLED
-      for (uint32_t place = thread_index() / kChunksPerBlock; place < places; place += kThreads / kChunksPerBlock) {
+      for (uint32_t place = thread_index() / kLanes; place < places; place += kThreads / kLanes) {
         const uint32_t block = place < queued ? tile + cta.queue[place] : kNowhere;
         const bool is_read = !kWholeStep || page.has(block);
-        Chunk chunk = {};
-        if (is_read)
-          chunk = view_chunk(slice, block, thread_index() % kChunksPerBlock, threshold);
         if (is_read || kWholeWarps)
-          use(chunk, is_read ? block : kNowhere);
+          use(slice, is_read ? block : kNowhere);
       }
-    } while (page.end < end);
+    } while (kWholeStep && page.end < end);
     cta_barrier();
     if (is_last_thread())
       cta.queued = 0;
@@ -70,6 +64,16 @@ ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks 
       return fits;
     cta_barrier();
   }
+}
+
+// The same with `use(chunk, block)`, a thread for each chunk, in which the tokens after `cut` are dead.
+template <class Choose, class Use>
+ROWSEED_DEVICE bool visit(Key cut, Choose choose, Use use, uint32_t most_blocks = kTile) {
+  const Threshold threshold(in_view(cut));
+  const auto use_chunk = [&](const Slice &slice, uint32_t block) {
+    use(view_chunk(slice, block, thread_index() % kChunksPerBlock, threshold), block);
+  };
+  return visit_blocks<kChunksPerBlock>(threshold, choose, use_chunk, most_blocks);
 }
 
 // Calls `use(chunk)` on every block that `cut` may reach.

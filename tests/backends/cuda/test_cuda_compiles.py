@@ -33,6 +33,15 @@ def test_the_scans_loops_are_short_with_wide_loads_and_no_spill(tmp_path, archit
     assert sorted(len(loop) <= 100 for loop in scans if not count("ATOMS", loop)) == [True, True]
 
 
+@pytest.mark.whole
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
+def test_a_step_compiles_with_the_same_scans(tmp_path, architecture):
+    if architecture not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split():
+        pytest.skip("this nvcc is too old")
+    loops = loops_that_read(tmp_path, architecture, CSRC / "cuda/step.cu")
+    assert sum(count("SHFL", loop) and count(WIDE_LOAD, loop) == count("LDG", loop) == 4 for loop in loops) == 3
+
+
 def test_a_spill_in_a_read_loop_would_be_seen(tmp_path):
     source = tmp_path / "spills.cu"
     source.write_text("""

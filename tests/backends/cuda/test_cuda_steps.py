@@ -8,7 +8,7 @@ import pytest
 import simulator
 import torch
 from support import checks as against
-from support.cases import Cases
+from support.cases import DTYPES, Cases
 from support.cuda_routes import CLUSTERS, STEP_ROUTES, barriers, simulated
 from support.rows import normal, peaked
 from support.targets import REFERENCE, Target, assert_same
@@ -77,7 +77,7 @@ def examples():
         example("EditsAsEntries Restored", mode="raw", **A),
         example("EditsAsEntries Window", ids=padded, **A, penalty_last_n=100, dry_multiplier=2, dry_allowed_length=1),
         example(
-            "EditsAsPages", flat, logit_bias=dict.fromkeys(many[0].tolist(), 9), min_tokens=91, end_tokens=range(99)
+            "EditsAsPages", flat, logit_bias=dict.fromkeys(many[0].tolist(), 9), min_tokens=91, end_tokens=range(40, 99)
         ),
         example("EditsAsEntries", min_tokens=91, end_tokens=[0, int(spiky.argmax())], temperature=0),
         example("Window", ids=padded, min_tokens=90, end_tokens=[int(spiky.argmax())], temperature=0),
@@ -104,7 +104,7 @@ def test_the_examples_name_every_route():
     assert {route for example in examples() for route in example.routes.split()} == {*STEP_ROUTES, "alone"}
 
 
-@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.parametrize("cluster", [1, *(pytest.param(size, marks=pytest.mark.whole) for size in (2, 4)), 8])
 def test_each_route_gives_the_reference_result_in_one_launch(cluster):
     target = simulated(cluster, CRAMPED)
     for number, example in enumerate(examples()):
@@ -116,6 +116,7 @@ def test_each_route_gives_the_reference_result_in_one_launch(cluster):
             assert target.backend.routes >= set(example.routes.split()) - {"alone"}, number
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("barrier", barriers(in_steps=True))
 def test_a_removed_barrier_is_caught(barrier):
     with simulator.options(removed_barrier=barrier), pytest.raises(RuntimeError, match="simulated KernelFault"):
@@ -193,7 +194,8 @@ def test_a_step_reads_a_peaked_row_little_more_than_once(settings):
     with simulator.watch() as launches:
         tokens = simulated(1).batched("sample", params, logits, 0, history=history)
     assert_same(tokens, ON_CPU.batched("sample", params, logits, 0, history=history))
-    assert launches[0].loaded_bytes(logits) <= 1.25 * logits.nbytes
+    first_rounds = len(logits) * 32 << 10  # which a row with edits loads twice, to free their registers
+    assert launches[0].loaded_bytes(logits) - first_rounds <= 1.25 * logits.nbytes
 
 
 EVERY_EDIT = {**A, "presence_penalty": 0.2, "dry_multiplier": 0.8, "dry_base": 1.001, "no_repeat_ngram_size": 6}
@@ -224,12 +226,14 @@ def test_a_history_that_loops_is_not_followed_from_every_place():
 
 
 def test_a_wide_table_by_slot_is_read_only_up_to_the_offset():
-    logits = peaked(1, 3000)
-    table = likely_ids(logits, 131_072)
-    history, params = (History.by_slot, table, torch.tensor([20])), [SamplingParams(seed=1, **EVERY_EDIT)]
-    with simulator.watch() as launches:
-        assert_same(*(scored(target, params, logits, history, offset=50) for target in (simulated(1), ON_CPU)))
-    assert launches[0].loaded_bytes(table) < 50 * 50 * table.itemsize
+    logits, params, loaded = peaked(1, 3000), [SamplingParams(seed=1, **EVERY_EDIT)], []
+    wide = likely_ids(logits, 131_072)
+    for table in wide, wide[:, :50].clone():  # the simulator stops at a load past the second
+        history = History.by_slot, table, torch.tensor([20])
+        with simulator.watch() as launches:
+            assert_same(*(scored(target, params, logits, history, offset=50) for target in (simulated(1), ON_CPU)))
+        loaded.append(launches[0].loaded_bytes(table))
+    assert loaded[0] == loaded[1] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int8, torch.uint8])
@@ -240,10 +244,35 @@ def test_a_history_of_small_integers(dtype):
     assert_same(*(scored(target, *arguments) for target in (simulated(1), REFERENCE)))
 
 
-@pytest.mark.parametrize("cluster", [1, 4])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_maxima_of_edited_blocks_in_aligned_rows(dtype):
+    """Edits raise and lower the maxima, beside masked and odd logits. The last block is short."""
+    logits = normal(4, 1032).to(dtype)
+    logits[1] -= 30  # the repetition penalty multiplies these
+    logits[:, ::97], logits[:, 5::89] = math.nan, -math.inf
+    best = logits.nan_to_num(-99).argsort(descending=True)
+    ids = torch.cat([best[:, :300:2], torch.tensor([[0, 5, 1031]] * 4)], 1)
+    kinds = [{"repetition_penalty": 0.7}, {"repetition_penalty": 1.4}, A, {"presence_penalty": -2}]
+    params = [SamplingParams(seed=1, **settings) for settings in kinds]
+    target = simulated(1)
+    for mode, allowed in ("raw", None), ("scaled", normal(4, 33).view(torch.int32)):
+        keywords = {"history": (History, ids, ids[:, ::3]), "mode": mode, "top_n": 30, "allowed": allowed}
+        assert_same(*(it.batched("sample_with_logprobs", params, logits, 5, **keywords) for it in (target, REFERENCE)))
+    assert {"EditsAsBits", "EditsAsEntries", "Restored"} <= target.backend.routes
+
+
+def test_the_edits_of_a_long_history_fit_one_table():
+    target, logits = simulated(1), peaked(1, 32_000).bfloat16()
+    ids = logits.float().topk(8000).indices
+    arguments = "sample", [SamplingParams(seed=1, **A)], logits, 0
+    assert_same(*(each.batched(*arguments, history=(History, ids, ids[:, :100])) for each in (target, ON_CPU)))
+    assert "EditsAsEntries" in target.backend.routes
+
+
+@pytest.mark.parametrize("cluster", [1, pytest.param(4, marks=pytest.mark.whole)])
 @pytest.mark.parametrize("by_bias", [False, True])
 def test_every_id_of_the_vocabulary_edited(cluster, by_bias):
-    vocab = 5003 * cluster
+    vocab = 8209 * cluster
     logits, ids = normal(1, vocab).bfloat16(), torch.arange(0 if by_bias else vocab)[None]
     settings = {"logit_bias": dict(enumerate(normal(vocab).flip(0).tolist()))} if by_bias else A
     arguments = [SamplingParams(seed=1, **settings)], logits, (History, ids[:, ::7], ids)
