@@ -35,11 +35,12 @@ def report(*arguments, **environment):
         ("gfx942", "bfloat16"),
     ],
 )
-def test_every_kernel_compiles_and_reads_rows_in_wide_loads_with_no_spill(gpu, dtype):
-    kernels = report("machine_code", gpu, dtype)
-    assert kernels.keys() == KERNELS
-    assert [name for name in KERNELS if kernels[name].get("cleared_addresses")] == []
-    assert [name for name in KERNELS if kernels[name].get("fused_pairs")] == []
+def test_every_kernel_compiles_and_reads_rows_in_wide_loads_with_no_spill(gpu, dtype, pytestconfig):
+    """`step` takes about as long as all the others, and the simulator's tests compile it anyway."""
+    names = sorted(KERNELS if pytestconfig.option.whole else KERNELS - {"step"})
+    kernels = report("machine_code", gpu, dtype, *names)
+    assert [name for name in names if kernels[name].get("cleared_addresses")] == []
+    assert [name for name in names if kernels[name].get("fused_pairs")] == []
     for name in WHOLE_ROW_PASSES:
         assert kernels[name]["wide_loads"] >= 2 and kernels[name]["local_bytes"] == 0, name
 

@@ -67,10 +67,9 @@ def read_amd(kernel):
 
 
 def machine_code(target, dtype, *names):
-    """Of the named kernels, or of all."""
     read = read_nvidia if target.startswith("sm") else read_amd
     launches = every_launch(target, dtype)
-    return {name: read(compile_kernel(*launches[name])) for name in names or launches}
+    return {name: read(compile_kernel(*launches[name])) for name in names}
 
 
 def assertions():
