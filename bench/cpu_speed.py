@@ -21,6 +21,7 @@ from .workloads import GREEDY, MIN_P, MIXED, TEMPERATURE, TOP_K, TOP_K_TOP_P, TO
 
 CPU = torch.device("cpu")
 _AT_THE_LIMIT = 1.3
+_HALF_READ = f"{READ}, bfloat16"
 READ_TARGETS = {
     **dict.fromkeys((GREEDY, TEMPERATURE, MIN_P, TOP_K_TOP_P), _AT_THE_LIMIT),
     TOP_P: 2.0,
@@ -71,9 +72,10 @@ def reads(session: Session) -> None:
         for setting in (*READ_TARGETS, TOP_K, MIXED):
             samplers = {name: subject.rowseed(setting, backend) for name, backend in variants.items()}
             samplers |= {name: half.rowseed(setting) for name, half in halves.items()}
-            times = subject.time(setting, samplers, 1.2)
+            times = subject.time(setting, {**samplers, _HALF_READ: halves["bfloat16"].read()}, 1.2)
             limit = 1 if setting in READ_TARGETS else None
             narrow = {f"{name} / float32": at_most(ratio(times, name, best), limit) for name in halves}
+            narrow["bfloat16, its own reads"] = Figure(ratio(times, "bfloat16", _HALF_READ))
             subject.add(setting, _reads(times, variants, READ_TARGETS.get(setting)) | narrow, times)
 
 
@@ -135,7 +137,8 @@ def logprobs(session: Session) -> None:
 
 def latency(session: Session) -> None:
     session.begin("latency", "The whole Python call on one row, with seed and offset as integers and as tensors.")
-    for subject in session.subjects([Workload(kind, 1, 32_000) for kind in ("normal", "peaked")], CPU):
+    rows = [Workload(kind, 1, 32_000, dtype) for dtype in workloads.DTYPES[::-1] for kind in ("normal", "peaked")]
+    for subject in session.subjects(rows, CPU):
         for setting in (GREEDY, TEMPERATURE, MIN_P, TOP_K_TOP_P, TOP_P):
             own = {"integers": subject.cold.sampler(_with_integers(setting)), "tensors": subject.rowseed(setting)}
             times = subject.time(setting, {"argmax": subject.cold.sampler(lambda x: x.argmax(-1)), **own}, 0.4)
