@@ -93,8 +93,8 @@ private:
     const Settings &settings = sampler.settings;
     if (mode_ == kFiltered || row.view.narrowed || has_top_p(settings))
       return 0;
-    if (last.kind == kDynamicTemperature)
-      return mode_ == kScaled ? 0 : race_between_temperatures(sampler, own.temperature, last);
+    if (last.kind == kDynamicTemperature) // looking the weights up costs less than its bounds and a second race
+      return mode_ == kScaled || may_look_up(row, {}) ? 0 : race_between_temperatures(sampler, own.temperature, last);
     if (has_top_k(settings, row.columns) || weight_floor(settings) || is_greedy(own, row.max_logit) ||
         is_greedy(settings, row.max_logit))
       return 0;

@@ -47,10 +47,12 @@ __attribute__((noinline)) auto sum_within(Row &row, const Softmax &softmax, Cut 
   return sum.total();
 }
 
+// AVX-512 weighs a logit about as fast as it could be looked up.
+inline bool may_look_up(const Row &row, Cut cut) { return kLanes < 16 && row.dtype == kBfloat16 && row.is_plain(cut); }
+
 // The fields of Sums that depend on weights.
 template <bool with_moment = false> Sums sums_within(Row &row, const Softmax &softmax, Cut cut) {
-  // AVX-512 weighs a logit about as fast as it could be looked up.
-  if (kLanes < 16 && row.dtype == kBfloat16 && row.is_plain(cut)) {
+  if (may_look_up(row, cut)) {
     if (WeightTable<with_moment> table(row, softmax); table.saves_time()) {
       row.routes |= kWeighByTable;
       table.fill();
