@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from .workloads import HARD_SETTINGS, USUAL_SETTINGS, Unavailable, Workload
 
 RESOLUTION = 256 << 10  # Linux counts resident pages in batches
 SAMPLING_CASES = (*USUAL_SETTINGS, *HARD_SETTINGS, TOP_5)
+_Result = TypeVar("_Result")
 
 
 def sample_every_way(logits: Tensor, backend: BackendName = "auto", settings: Sequence[str] = SAMPLING_CASES) -> None:
@@ -50,25 +52,33 @@ def gpu_peak(work: Callable[[Tensor], object], logits: Tensor) -> int:
 
 
 def cpu_peak(work: Callable[[Tensor], object], workload: Workload) -> int:
-    """The rise in resident bytes, native allocations included. A new process has no scratch left from earlier calls."""
+    return in_a_new_process(functools.partial(_resident_rise, work, workload))
+
+
+def in_a_new_process(measure: Callable[[], _Result]) -> _Result:
+    """It has no scratch left from earlier calls."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_resident_rise, work, workload).result()
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (1,)) as pool:
+        return pool.submit(measure).result()
 
 
 def _resident_rise(work: Callable[[Tensor], object], workload: Workload) -> int:
-    torch.set_num_threads(1)
     work(dataclasses.replace(workload, batch=6, vocab=512).logits())  # pages in the code
     rows = dataclasses.replace(workload, batch=min(workload.batch, 32)).logits()
     logits = rows[torch.arange(workload.batch) % len(rows)]
+    return peak_rise(lambda: work(logits))
+
+
+def peak_rise(work: Callable[[], object]) -> int:
+    """In resident bytes, native allocations included."""
     try:
         ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     except (OSError, AttributeError) as error:
         raise Unavailable(f"it needs Linux with glibc: {error}") from None
     before = _peak_resident()
-    work(logits)
+    work()
     return max(0, _peak_resident() - before)
 
 

@@ -1,6 +1,6 @@
 """The suites of `rowseed bench`."""
 
-from . import cpu_growth, cpu_speed, invariant, overview, samplers, steps, training
+from . import cpu_growth, cpu_speed, invariant, overview, runs, samplers, steps, training
 from .script import Suite
 
 SUITES: dict[str, tuple[Suite, str]] = {
@@ -18,4 +18,5 @@ SUITES: dict[str, tuple[Suite, str]] = {
     "threads": (cpu_speed.threads, "two threads beside one"),
     "memory": (cpu_growth.scratch, "peak memory"),
     "scaling": (cpu_growth.scaling, "ten times the batch and the vocabulary (needs 4 GB)"),
+    "runs": (runs.runs, "the memory of diff and audit, for a run and one ten times as long (takes minutes)"),
 }
