@@ -42,8 +42,8 @@ def test_each_form_gives_the_clean_file_s_prompts(name):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_plain_text_has_a_prompt_on_each_line(encoding):
-    texts = ["[INST] Hello, you", '"Quoted", he said', "a\u2028b\tc ", "prompt"]
-    assert read("\r\n\r\n".join(texts), "a.txt", encoding=encoding) == list(enumerate(texts, 1))
+    texts = ["[INST] Hello, you", '"Quoted", he said', " a\u2028b\tc", "prompt"]
+    assert read(" \r\n\r\n".join(texts), "a.txt", encoding=encoding) == list(enumerate(texts, 1))
 
 
 def test_the_form_can_be_stated():
@@ -79,6 +79,7 @@ def test_a_system_key_and_a_chat_under_prompt_are_honoured():
         ("prompt,max_tokens\na,5", "a.csv", '"max_tokens", which a line cannot set'),
         ("{'prompt': 'a'}", "a.txt", "line 1 of a.txt is not valid JSON"),
         ('My prompts\n{"prompt": "a"}', "a.txt", "line 1 of a.txt is not valid JSON"),
+        ("// Mine\n" + FILES["array.json"], "a.txt", "line 1 of a.txt is not valid JSON"),
         ('[{"prompt": "a"}, 4]', "a.json", "entry 2 of a.json"),
         ('{"prompt": "a", "suffix": "b"}', "a.json", '"suffix", which a line cannot set'),
         ('{"prompt": "a", "system": "b"}', "a.json", "only a chat can have: pass --chat"),

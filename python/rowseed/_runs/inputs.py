@@ -14,7 +14,7 @@ FORMATS = "json", "csv", "tsv", "text"
 _SUFFIXES = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv"}
 _LINE_END = re.compile(r"(\r\n?|\n)\ufeff?")  # where files were joined, the second one's mark follows
 _STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*["'{\]])""")
-_LINE_OF_JSON = re.compile(r'^\s*\{.*"(prompt|messages)"\s*:', re.MULTILINE)
+_LINE_OF_JSON = re.compile(r'^[ \t]*([\[{].*)?"(prompt|messages)"\s*:', re.MULTILINE)
 _HEADER = re.compile(r'\s*"?\w*"?([,;\t]"?\w+"?)+$', re.MULTILINE)
 
 Entries = Iterator[tuple[str, dict[str, Any]]]  # each with the words that name it in a message
@@ -26,8 +26,8 @@ def entries(data: bytes, file: str, form: str | None = None) -> Entries:
     match form or _SUFFIXES.get(PurePath(file).suffix.lower()) or _form_of(text):
         case "json":
             return _of_json(text, file)
-        case "text":
-            return ((place, {"prompt": line}) for place, line in _lines(text, file))
+        case "text":  # a space at a line's end cannot be seen, and would change the prompt's last token
+            return ((place, {"prompt": line.rstrip(" \t")}) for place, line in _lines(text, file))
         case table:
             return tables.rows(text, file, "\t" if table == "tsv" else ",")
 
