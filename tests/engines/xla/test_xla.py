@@ -181,6 +181,25 @@ def test_a_step_with_every_stage():
     check(lambda x, ids: batches[x.device].step(x, ids[:, :3], ids[:, 3:], 8), logits, history)
 
 
+def test_a_step_s_other_results_from_an_engine_s_table():
+    params = [
+        rowseed.SamplingParams(seed=1, top_p=0.9, logit_bias={3: 9}, min_tokens=9, end_tokens=[3]),
+        rowseed.SamplingParams(seed=2, temperature=0.7, presence_penalty=1.5, logit_bias={7: 4}),
+    ]
+
+    def step(method, logits, table, *drafts, **keywords):
+        batch = rowseed.SamplingBatch(params[:1] * 2, logits.device)
+        batch[1] = params[1]
+        history = rowseed.History.by_slot(table, table.new_full((2,), 3))
+        return getattr(batch, method)(logits, *drafts, 6, history=history, **keywords)
+
+    logits = normal(0, 2, 2, VOCAB) * 3
+    table = logits[:, 0].topk(8).indices
+    check(step, "sample_with_logprobs", logits[:, 0], table, top_n=2)
+    check(step, "verify_draft", logits, table, step("sample", logits[:, 0], table)[:, None])
+    check(step, "processed_logits", logits[:, 0], table)
+
+
 def test_gradient():
     def gradient(logits, tokens):
         leaf = logits.detach().requires_grad_()
