@@ -38,8 +38,8 @@ def runs(session: Session) -> None:
                 session.progress(f"{command} of {size:,} samples")
                 measure = functools.partial(_measure, *(_command(command, folder, samples, n) for n in (1, size)))
                 peak, seconds = measure() if session.rehearsal else memory.in_a_new_process(measure)
-                figures = {"peak, MB": at_most(peak / 1e6, _LIMITS[command]), "CPU seconds": seconds}
-                session.add({"setting": command, "samples": size}, figures)
+                megabytes = at_most(peak / 1e6, _LIMITS[command])
+                session.add({"setting": command, "samples": size}, {"peak, MB": megabytes, "CPU seconds": seconds})
 
 
 def _honest_samples(folder: Path) -> list[Sample]:
