@@ -11,7 +11,7 @@ from rowseed._backends.known_rows import row_logits, row_settings
 from rowseed._core.requests import Need
 from rowseed._requests.history import History
 from rowseed._requests.params import SamplingParams
-from rowseed._requests.plan import plan_of
+from rowseed._requests.slots import plan_of
 
 from .audit import audit_tokens
 from .filtering import count_kept

@@ -1,20 +1,34 @@
 """One request's seed and settings, as plain values that can be logged, sent and replayed."""
 
 import dataclasses
+import json
+import math
 import secrets
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from rowseed._api.seeds import derive_seed
 from rowseed._api.storing import pickled_by_public_name
 from rowseed._core import values
+from rowseed._core.batch import STREAM
 
-from . import loaders, stored
+from . import loaders
+from .json_values import checked, parsed
 from .samplers import FIELDS, MAX_END_TOKENS, ON_HISTORY, SAMPLERS, Fields
 
 # Every release knows these. Any other is stored only while it is set, since a release refuses fields that it lacks.
 _ALWAYS_STORED = (
     *("seed", "temperature", "top_k", "top_p", "min_p", "filter_order"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
+)
+# JSON has no infinity, and JavaScript rounds integers past 2**53. So those and the seed are stored as text.
+_Real = float | Literal["inf", "-inf"]
+_KINDS = {name: _Real if field.kind is float else field.kind for name, field in FIELDS.items()}
+_KINDS["seed"] = int | Annotated[str, msgspec.Meta(pattern=r"^-?[0-9]{1,20}$")]
+_KINDS["logit_bias"] = dict[str, _Real] | list[tuple[int, float]]
+_Stored = msgspec.defstruct(
+    "Stored", [(name, kind | None, None) for name, kind in _KINDS.items()], forbid_unknown_fields=True
 )
 
 
@@ -78,7 +92,9 @@ class SamplingParams(Fields):
             >>> rowseed.SamplingParams(seed=42).to_json()
             '{"stream": 1, "seed": "42", "temperature": 1.0, ...}'
         """
-        return stored.to_json(self._stored())
+        stored = {name: _text_if_infinite(value) for name, value in self._stored().items()}
+        bias = {token: _text_if_infinite(value) for token, value in self.logit_bias}
+        return json.dumps({"stream": STREAM, **stored, "seed": str(self.seed), "logit_bias": bias})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "SamplingParams":
@@ -91,7 +107,20 @@ class SamplingParams(Fields):
             >>> rowseed.SamplingParams.from_json('{"stream": 1, "seed": "42", "top_k": 5}').top_k
             5
         """
-        return cls._loaded(stored.from_json(text), {})
+        stored = checked("SamplingParams JSON", parsed("SamplingParams JSON", text), dict)
+        stream = stored.pop("stream", None)
+        if type(stream) is not int or stored.get("seed") is None:  # a request body's "stream" is true or false
+            raise ValueError(
+                'SamplingParams JSON needs a "stream" that is a number, and a "seed", or it cannot be replayed; '
+                "for other programs' settings, use from_openai, from_llama_cpp or from_generation_config"
+            )
+        if stream != STREAM:
+            raise ValueError(f"SamplingParams JSON is for stream {stream}, but this rowseed has only stream {STREAM}")
+        checked("SamplingParams JSON", stored, _Stored)
+        stored |= {name: float(it) for name, it in stored.items() if FIELDS[name].kind is float and type(it) is str}
+        if isinstance(bias := stored.get("logit_bias"), dict):
+            stored["logit_bias"] = {token: float(value) for token, value in bias.items()}
+        return cls._loaded({**stored, "seed": int(stored["seed"])}, {})
 
     @classmethod
     def from_generation_config(cls, config_or_dict: Any, **overrides: Any) -> "SamplingParams":
@@ -160,6 +189,10 @@ class SamplingParams(Fields):
 
     def __setstate__(self, text: str) -> None:
         vars(self).update(vars(self.from_json(text)))
+
+
+def _text_if_infinite(value: Any) -> Any:
+    return str(value) if value in (math.inf, -math.inf) else value
 
 
 SamplingParams.__doc__ = (SamplingParams.__doc__ or "").replace(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from rowseed._requests.stored import checked, parsed
+from rowseed._requests.json_values import checked, parsed
 
 from . import tables
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
-from rowseed._requests.stored import checked
+from rowseed._requests.json_values import checked
 
 FORMAT = 1  # of a run, and of a record
 Id = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | str

@@ -10,7 +10,7 @@ from torch import Tensor
 from rowseed import History, SamplingBatch
 from rowseed._core.constants import GREEDY_BELOW
 from rowseed._core.requests import Need
-from rowseed._requests.plan import plan_of
+from rowseed._requests.slots import plan_of
 
 from .samples import Sample
 

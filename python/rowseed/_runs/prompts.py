@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from rowseed import SamplingParams
-from rowseed._requests.stored import checked, parsed
+from rowseed._requests.json_values import checked, parsed
 
 from .lines import Id, checked_text
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rowseed._requests.stored import checked, parsed
+from rowseed._requests.json_values import checked, parsed
 
 from .lines import FORMAT, checked_stored
 from .prompts import Messages

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from rowseed import SamplingParams
-from rowseed._requests.stored import checked, parsed
+from rowseed._requests.json_values import checked, parsed
 
 from .lines import FORMAT, Id, checked_stored
 from .source import SOURCE_FIELDS, Source

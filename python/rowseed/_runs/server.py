@@ -11,7 +11,7 @@ import msgspec
 import openai
 
 from rowseed import SamplingParams, _terminal
-from rowseed._requests.stored import checked
+from rowseed._requests.json_values import checked
 
 from .bodies import body_of
 from .ends import Ends

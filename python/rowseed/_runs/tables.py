@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rowseed._requests.stored import parsed
+from rowseed._requests.json_values import parsed
 
 from .prompts import KEYS
 

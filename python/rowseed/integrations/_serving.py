@@ -7,8 +7,8 @@ import torch
 
 from rowseed import SamplingBatch, SamplingParams
 from rowseed._core.requests import Need
-from rowseed._requests.plan import plan_of
 from rowseed._requests.samplers import FIELDS
+from rowseed._requests.slots import plan_of
 
 from ._hooks import filter_order
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rowseed._requests.json_values import checked, parsed
 from rowseed._requests.samplers import FIELDS, id_of_key
-from rowseed._requests.stored import checked, parsed
 
 from .refused import IN_LLAMA_CPP, Refused, refuse
 from .texts import breaker_ids, ids_of

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rowseed._requests.json_values import checked
 from rowseed._requests.samplers import SWITCHES, checked_order
-from rowseed._requests.stored import checked
 
 from .keys import fields_of, keys_of
 from .refused import EVERYWHERE, IN_LLAMA_CPP

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from rowseed import SamplingBatch, SamplingParams
 from rowseed._core.requests import Need
-from rowseed._requests.plan import plan_of
+from rowseed._requests.slots import plan_of
 from rowseed.integrations._end_token import or_end_token
 from rowseed.integrations._hooks import around, require_hooks
 
