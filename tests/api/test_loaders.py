@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from rowseed import SamplingParams
+from rowseed._runs.bodies import body_of
 
 MODEL = "distilbert/distilgpt2"
 HUB, OPENAI, LLAMA = SamplingParams.from_generation_config, SamplingParams.from_openai, SamplingParams.from_llama_cpp
@@ -54,6 +55,10 @@ OLLAMA = LLAMA_CPP | dict(top_p=0.9, min_p=0)
             {"speed": 1.5, "dry_run": True, "temp_dir": "/tmp", "metadata": {"seed": "a"}, "ignore_eos": True},
             {},
         ),
+        (OPENAI, {"vllm_xargs": {"dry_multiplier": 0.8, "top_a": 1, "topH": 1}}, dict(dry_multiplier=0.8)),
+        (OPENAI, {"sampling_params": [{"top_k": 3, "custom_params": {"top_h": 0.5}}] * 2}, dict(top_k=3, top_h=0.5)),
+        (OPENAI, {"penalty_range": 20, "dry_range": 0, "min_temp": 1, "cfg_scale": 1}, dict(penalty_last_n=20)),
+        (OPENAI, {"repetition_range": 0, "dynatemp": False, "min_temp": 0, "max_temp": 2}, {}),
         (OPENAI, {"min_tokens": 5, "watermarking": False, "beam_width": None}, dict(min_tokens=5)),
         (OPENAI, {"sampling_params": {"min_new_tokens": 5}}, dict(min_tokens=5)),
         (OPENAI, {"extra_body": '{"top_k": 20}', "temperature": "0.5"}, dict(top_k=20, temperature=0.5)),
@@ -99,6 +104,11 @@ OLLAMA = LLAMA_CPP | dict(top_p=0.9, min_p=0)
 )
 def test_a_source_keeps_its_defaults_and_special_values(load, source, expected):
     assert load(source, seed=1) == load(json.dumps(source), seed=1) == SamplingParams(seed=1, **expected)
+
+
+def test_the_body_that_a_run_sends_loads_whole():
+    params = SamplingParams(seed=1, top_k=5, dry_multiplier=0.8, dry_breakers=[7], samplers=["top_k", "dry"])
+    assert OPENAI(json.dumps(body_of(params))) == params
 
 
 def test_the_defaults_are_those_of_transformers():
@@ -149,6 +159,11 @@ def test_texts_become_the_tokenizer_s_ids():
         (HUB, "generation_config.json", "for a file, pass a Path"),
         (OPENAI, {"top_a": 0.2}, "top_a=0.2"),
         (HUB, {"min_length": 30}, "min_length=30"),
+        (OPENAI, {"sampling_params": [{"top_k": 1}, {"top_k": 2}]}, "the settings of 2 requests"),
+        (OPENAI, {"dry_range": 512}, "dry_range=512"),
+        (OPENAI, {"min_temp": 0.5}, "min_temp=0.5 with max_temp=1"),
+        (OPENAI, {"cfg_scale": 1.5}, "cfg_scale=1.5"),
+        (OPENAI, {"repetition_context_size": 20}, "repetition_context_size=20"),
         (OPENAI, {"beam_width": 4}, "beam_width=4"),
         (OPENAI, {"watermarking": True}, "watermarking=True"),
         (OPENAI, {"watermark": {"key": 1}}, "watermark="),

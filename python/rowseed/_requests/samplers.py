@@ -158,7 +158,7 @@ class Fields:
         -1,
         _LONGEST,
         "all three penalties count this many last tokens, of prompt and output alike; -1 for all",
-        "repeat_last_n rep_pen_range repetition_penalty_range",
+        "repeat_last_n rep_pen_range repetition_penalty_range repetition_range penalty_range",
     )
     samplers: tuple[str, ...] | Given | None = _field(
         list[str],
@@ -171,6 +171,7 @@ class Fields:
 
 
 FIELDS: dict[str, Field] = {field.name: field.metadata["field"] for field in dataclasses.fields(Fields)}
+FIELD_OF = {name: own for own, field in FIELDS.items() for name in (own, *field.elsewhere)}
 
 
 class Kind(enum.Enum):

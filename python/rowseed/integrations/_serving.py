@@ -7,32 +7,31 @@ import torch
 
 from rowseed import SamplingBatch, SamplingParams
 from rowseed._core.requests import Need
-from rowseed._requests.samplers import FIELDS
+from rowseed._requests.samplers import FIELD_OF
 from rowseed._requests.slots import plan_of
 
 from ._hooks import filter_order
 
 IDLE = SamplingParams(seed=0, temperature=0)  # for a slot with no request: the cheapest draw
 _SAME_NAMES = "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"
-# The field that each name of a setting stands for, and the fields that the engines' own requests have.
-_FIELD_OF = {name: own for own, field in FIELDS.items() for name in (own, *field.elsewhere)}
+# The fields that the engines' own requests have.
 _THEIRS = {*_SAME_NAMES, "seed", "top_k", "logit_bias", "min_tokens", "end_tokens"}
 
 
 def other_settings(extra: Mapping[str, Any] | None) -> dict[str, Any]:
     """rowseed's keys among a request's `vllm_xargs` or `custom_params`. The rest may be a custom processor's."""
-    return {name: value for name, value in (extra or {}).items() if name in _FIELD_OF and value is not None}
+    return {name: value for name, value in (extra or {}).items() if name in FIELD_OF and value is not None}
 
 
 def translated(theirs: Any, settings: dict[str, Any], extra: Any, order: str, *, is_greedy: bool) -> SamplingParams:
     """`theirs` is the engine's own `SamplingParams`, and `settings` are those that it spells in another way."""
     others = other_settings(extra)
-    fields = {_FIELD_OF[name] for name in others}
-    if misplaced := [name for name in others if _FIELD_OF[name] in _THEIRS]:
+    fields = {FIELD_OF[name] for name in others}
+    if misplaced := [name for name in others if FIELD_OF[name] in _THEIRS]:
         raise ValueError(
             f"{misplaced[0]} is a setting of the engine's own request: give it there, not among the extra ones"
         )
-    if is_greedy and any(value for name, value in others.items() if _FIELD_OF[name] in ("samplers", "dynatemp_range")):
+    if is_greedy and any(value for name, value in others.items() if FIELD_OF[name] in ("samplers", "dynatemp_range")):
         raise ValueError("the engine drops a greedy request's filters, so it cannot have samplers or dynatemp_range")
     settings = settings | {name: getattr(theirs, name) for name in _SAME_NAMES}
     if not fields & {"samplers", "filter_order"}:

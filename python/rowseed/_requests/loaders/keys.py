@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rowseed._requests.json_values import checked, parsed
-from rowseed._requests.samplers import FIELDS, id_of_key
+from rowseed._requests.samplers import FIELD_OF, FIELDS, id_of_key
 
 from .refused import IN_LLAMA_CPP, Refused, refuse
 from .texts import breaker_ids, ids_of
 
-_FIELD_OF = {name: own for own, field in FIELDS.items() for name in (own, *field.elsewhere)}
-_FIELD_OF["general.sampling.sequence"] = "samplers"
+_FIELD_OF = FIELD_OF | {"general.sampling.sequence": "samplers"}
 _BIASES = "suppress_tokens", "custom_token_bans", "bad_words_ids", "sequence_bias"
 _CHANGE_THE_DRAW = {*_FIELD_OF, *IN_LLAMA_CPP, *_BIASES, "do_sample"}
 _GGUF = "general.sampling."
@@ -23,6 +22,8 @@ _WRAPPERS = (
     *("options", "extra_body", "body", "sampling_params", "params", "parameters"),
     *("generation_config", "generation_kwargs", "generation_settings", "default_generation_settings"),
 )
+# rowseed's plugins take its settings from these. Their other keys are a custom processor's.
+_PLUGIN_WRAPPERS = "vllm_xargs", "extra_args", "custom_params"
 _GGUF_WRAPPERS = "metadata", "model_info"  # a request has its user's own tags in the first
 
 
@@ -45,12 +46,22 @@ def keys_of(source: Any) -> dict[str, Any]:
     return keys
 
 
+def snake_case(key: Any) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(key).strip()).lower()
+
+
 def _flattened(source: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for given, value in source.items():
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(given).strip()).lower()
-        if name in _WRAPPERS and isinstance(value, str) and value:
+        name = snake_case(given)
+        if name in _WRAPPERS + _PLUGIN_WRAPPERS and isinstance(value, str) and value:
             value = parsed(name, value)
-        if name in _WRAPPERS and isinstance(value, Mapping):
+        if name in ("sampling_params", "custom_params") and isinstance(value, list) and value:  # SGLang's batches
+            if any(other != value[0] for other in value):
+                raise ValueError(f"{name} lists the settings of {len(value)} requests: load them one at a time")
+            value = value[0]
+        if name in _PLUGIN_WRAPPERS and isinstance(value, Mapping):
+            yield from ((key, own) for key, own in value.items() if key in FIELD_OF)
+        elif name in _WRAPPERS and isinstance(value, Mapping):
             yield name, True
             yield from _flattened(value)
         elif name in _GGUF_WRAPPERS and isinstance(value, Mapping):

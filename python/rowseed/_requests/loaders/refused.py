@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rowseed._requests.json_values import checked
 from rowseed._requests.samplers import STATEFUL
 
 _SAMPLER = "is a sampler that rowseed does not have"
@@ -13,6 +14,7 @@ _INPUT = "depends on the position or on other inputs: apply it to the logits, or
 _ENDS = "bans the model's end tokens: give those a logit_bias of -inf, or of false for llama.cpp"
 _ORDER = "is an order of another program's samplers: give `samplers` in its place"
 _DYNAMIC = "asks for a dynamic temperature: give `temperature` and `dynatemp_range` in its place"
+_WINDOW = "is the window of one penalty alone: give `penalty_last_n`, which is for all three"
 
 
 class Refused(NamedTuple):
@@ -85,13 +87,25 @@ SILLYTAVERN = {
     "dynatemp": Refused(_DYNAMIC, unless="dynatemp_range"),
     "dynamic_temperature": Refused(_DYNAMIC, unless="dynatemp_range"),
     "dynatemp_max": Refused(_DYNAMIC, unless="dynatemp_range"),
+    "cfg_scale": Refused(_INPUT, _ONE),
+    "allowed_tokens": Refused(_INPUT),
+    "dry_range": Refused("is DRY's window: give `dry_penalty_last_n` in its place", (-1, 0), "dry_penalty_last_n"),
 }
-EVERYWHERE = TRANSFORMERS | VLLM_AND_SGLANG | LLAMA_CPP | SILLYTAVERN
+MLX_LM = {
+    f"{penalty}_context_size": Refused(_WINDOW, unless="penalty_last_n")
+    for penalty in ("repetition", "presence", "frequency")
+}
+EVERYWHERE = TRANSFORMERS | VLLM_AND_SGLANG | LLAMA_CPP | SILLYTAVERN | MLX_LM
 # Elsewhere it only keeps a text from ending at the token that was drawn.
 IN_LLAMA_CPP = EVERYWHERE | {"ignore_eos": Refused(_ENDS)}
 
 
 def refuse(keys: Mapping[str, Any], fields: Mapping[str, Any], table: Mapping[str, Refused]) -> None:
+    # TabbyAPI has no switch for it. A preset has one, beside limits that are idle.
+    if not keys.keys() & {"dynatemp", "dynamic_temperature", "temp"} and "dynatemp_range" not in fields:
+        low, high = (checked(name, keys.get(name, 1), float, strict=False) for name in ("min_temp", "max_temp"))
+        if low < high:
+            raise ValueError(f"cannot honour min_temp={low} with max_temp={high}, which {_DYNAMIC}")
     for name, value in keys.items():
         if name not in table or table[name].unless in fields:
             continue

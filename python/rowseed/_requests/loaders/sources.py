@@ -43,8 +43,8 @@ def openai(source: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_empty_window(keys: dict[str, Any]) -> dict[str, Any]:
-    """SillyTavern sends its range of 0 under three names. It turns the penalties off in llama.cpp alone."""
-    ranges = "rep_pen_range", "repetition_penalty_range"
+    """SillyTavern sends its range of 0 under several names. It turns the penalties off in llama.cpp alone."""
+    ranges = "rep_pen_range", "repetition_penalty_range", "repetition_range", "penalty_range"
     if all(keys.get(name) != 0 for name in ranges):
         return keys
     return {name: value for name, value in keys.items() if value != 0 or name not in (*ranges, "repeat_last_n")}
