@@ -56,8 +56,9 @@ def test_an_id_in_a_table_is_an_integer_only_if_nothing_is_lost():
 
 
 @pytest.mark.parametrize("written", [json.dumps, repr])
-def test_a_table_can_hold_chats(written):
-    assert read(pandas.DataFrame({"messages": [written(CHAT)]}).to_csv()) == [(1, CHAT)]
+@pytest.mark.parametrize("column", ["messages", "prompt"])
+def test_a_table_can_hold_chats(written, column):
+    assert read(pandas.DataFrame({column: [written(CHAT)]}).to_csv()) == [(1, CHAT)]
 
 
 def test_a_system_key_and_a_chat_under_prompt_are_honoured():
@@ -77,6 +78,15 @@ def test_a_system_key_and_a_chat_under_prompt_are_honoured():
         ("id,prompt\n1.23457E+15,a", "a.csv", "which a spreadsheet has rounded"),
         ("id,prompt\n1,", "a.csv", 'line 2 of a.csv must have either "prompt" or "messages"'),
         ("prompt,max_tokens\na,5", "a.csv", '"max_tokens", which a line cannot set'),
+        ("prompt,Max Tokens\na,5", "a.csv", '"max_tokens", which a line cannot set'),
+        ("prompt,top-p\na,1", "a.csv", '"top_p", which a line cannot set'),
+        ('{"prompt": "a", "systemPrompt": "b"}', "a.json", '"systemPrompt", which a line cannot set'),
+        ("A poem\nQuick, prompt, clear\nHello, you", "a.txt", "line 2 of a.txt may be a table's header or a prompt"),
+        ("Be polite, prompt, and clear\nHello, you", "a.txt", "line 1 of a.txt may be a table's header or a prompt"),
+        ("Prompt,,\nid,prompt,answer\n1,a,x", "a.csv", "line 1 or 2 of a.csv may be its header"),
+        ("Type:,prompt\nid,prompt\n1,a", "a.csv", "line 1 or 2 of a.csv may be its header"),
+        ("id,prompt\n1.000,a", "a.csv", "may have thousands or decimals"),
+        ("Hello\nG\0o\0\n\0", "a.txt", "line 2 of a.txt has a NUL character"),
         ("{'prompt': 'a'}", "a.txt", "line 1 of a.txt is not valid JSON"),
         ('My prompts\n{"prompt": "a"}', "a.txt", "line 1 of a.txt is not valid JSON"),
         ("// Mine\n" + FILES["array.json"], "a.txt", "line 1 of a.txt is not valid JSON"),

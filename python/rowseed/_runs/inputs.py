@@ -23,7 +23,10 @@ Entries = Iterator[tuple[str, dict[str, Any]]]  # each with the words that name 
 def entries(data: bytes, file: str, form: str | None = None) -> Entries:
     """`form` is one of `FORMATS`. Without it, the file's name says which, or else its text."""
     text = _LINE_END.sub("\n", data.decode(json.detect_encoding(data)))
-    match form or _SUFFIXES.get(PurePath(file).suffix.lower()) or _form_of(text):
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} of {file} has a NUL character, so it is not text, or it mixes UTF-8 and UTF-16")
+    match form or _SUFFIXES.get(PurePath(file).suffix.lower()) or _form_of(text, file):
         case "json":
             return _of_json(text, file)
         case "text":  # a space at a line's end cannot be seen, and would change the prompt's last token
@@ -32,11 +35,11 @@ def entries(data: bytes, file: str, form: str | None = None) -> Entries:
             return tables.rows(text, file, "\t" if table == "tsv" else ",")
 
 
-def _form_of(text: str) -> str:
+def _form_of(text: str, file: str) -> str:
     """Excel saves a table as .txt too. What only looks like JSON or a table is refused as one, and never misread."""
     if _STARTS_AS_JSON.match(text) or _LINE_OF_JSON.search(text):
         return "json"
-    return "csv" if tables.has_header(text) or _HEADER.match(text) else "text"
+    return "csv" if tables.is_table(text, file) or _HEADER.match(text) else "text"
 
 
 def _lines(text: str, file: str) -> Iterator[tuple[str, str]]:

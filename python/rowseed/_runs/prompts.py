@@ -10,6 +10,7 @@ import msgspec
 
 from rowseed import SamplingParams
 from rowseed._requests.json_values import checked, parsed
+from rowseed._requests.loaders.keys import snake_case
 
 from .lines import Id, checked_text
 
@@ -97,7 +98,7 @@ def _prompt(place: str, entry: dict[str, Any], number: int, as_chat: bool) -> Pr
     if type(own := given.get("id")) is float and own.is_integer() and abs(own) < 1 << 53:
         given["id"] = int(own)
     for key in given:
-        if (meant := key.strip().lower()) in _REFUSED:
+        if (meant := snake_case(key)) in _REFUSED:
             raise ValueError(f"{place} has {json.dumps(key)}, which a line cannot set: remove or rename it")
         if meant != key and meant in KEYS and meant not in given:
             raise ValueError(f'{place} has {json.dumps(key)}: write it as "{meant}"')

@@ -6,30 +6,53 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowseed._requests.json_values import parsed
+from rowseed._requests.loaders.keys import snake_case
 
 from .prompts import KEYS
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 10  # lines, since a title may stand above it
 _CONTENTS, _TEXTS = {"prompt", "messages"}, {"prompt", "system"}
+_STARTS_AS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def has_header(text: str) -> bool:
-    """For a file that may be plain text, so the bare word counts only on the first line."""
-    found = _header(text, ",")
-    return found is not None and (found[0] == 0 or len(found[2]) > 1)
+class _Header(NamedTuple):
+    above: int  # lines
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """How much it looks like one: by its known columns, and then by all that have a name."""
+        return len({*KEYS} & {*map(_name, self.cells)}), sum(map(bool, self.cells))
+
+
+def is_table(text: str, file: str) -> bool:
+    """For a file that may be plain text, in which a sentence can have the word "prompt" between two commas."""
+    header = next(_headers(text, ","), None)
+    if header is None or (header.above and len(header.cells) == 1):
+        return False
+    titles = text.split("\n", header.above)[: header.above]  # a spreadsheet fills their rows with delimiters
+    is_prose = any(cell.startswith(" ") for cell in header.cells) and any(" " in it.strip() for it in header.cells)
+    if is_prose or any(line.strip() and not line.endswith(header.delimiter) for line in titles):
+        raise ValueError(
+            f"line {header.above + 1} of {file} may be a table's header or a prompt: pass --input-format csv or text"
+        )
+    return True
 
 
 def rows(text: str, file: str, usual_delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if (found := _header(text, usual_delimiter)) is None:
+    if not (found := list(_headers(text, usual_delimiter))):
         raise ValueError(
             f'{file} has no header with a column "prompt" or "messages". '
             "If each line is a prompt, pass --input-format text"
         )
-    above, delimiter, header = found
+    above, delimiter, header = found[0]
+    if better := [other.above + 1 for other in found if other.rank > found[0].rank]:
+        raise ValueError(f"line {above + 1} or {better[0]} of {file} may be its header: remove what is above that")
     names = [_name(cell) for cell in header]
     if twice := [name for name in KEYS if names.count(name) > 1]:
         raise ValueError(f'{file} has two columns "{twice[0]}"')
@@ -54,18 +77,18 @@ def rows(text: str, file: str, usual_delimiter: str) -> Iterator[tuple[str, dict
             yield place, {name: _value(place, name, cell) for name, cell in zip(names, cells, strict=False) if cell}
 
 
-def _header(text: str, usual_delimiter: str) -> tuple[int, str, list[str]] | None:
-    """The number of lines above it, its delimiter and its cells."""
+def _headers(text: str, usual_delimiter: str) -> Iterator[_Header]:
+    """The lines that could be the header."""
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
         for delimiter in usual_delimiter + _DELIMITERS if len(line) < csv.field_size_limit() else ():
             cells = next(csv.reader([line], delimiter=delimiter), [])
             if _CONTENTS & {_name(cell) for cell in cells}:
-                return number, delimiter, cells
-    return None
+                yield _Header(number, delimiter, cells)
+                break
 
 
 def _name(cell: str) -> str:
-    return cell.strip().strip('"').lower()
+    return snake_case(cell.strip().strip('"'))
 
 
 def _value(place: str, name: str, cell: str) -> Any:
@@ -73,8 +96,10 @@ def _value(place: str, name: str, cell: str) -> Any:
     if name == "id":
         if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", cell := cell.strip()):
             raise ValueError(f"{place} has the id {cell}, which a spreadsheet has rounded: format that column as text")
+        if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", cell):
+            raise ValueError(f"{place} has the id {cell}, which may have thousands or decimals: write it without")
         return int(whole[1]) if (whole := re.fullmatch(r"(0|-?[1-9][0-9]{0,17})([.,]0+)?", cell)) else cell or None
-    if name not in KEYS or name in _TEXTS:
+    if name not in KEYS or (name in _TEXTS and not (name == "prompt" and _STARTS_AS_A_CHAT.match(cell))):
         return cell
     cell = {"true": "True", "false": "False"}.get(cell.strip().lower(), cell.strip())
     try:
