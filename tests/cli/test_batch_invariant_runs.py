@@ -109,6 +109,20 @@ def test_an_audit_finds_and_names_one_changed_token(run, whole, position, monkey
     assert "one was edited" in run("diff", "run", "audited")[1]
 
 
+@pytest.mark.parametrize(
+    ("change", "detail"),
+    [
+        (lambda it: {"text": "The answer is 42"}, 'another "text"'),
+        (lambda it: {"finish": "stop"}, 'another "finish"'),
+        (lambda it: {"tokens": it["tokens"][:2], "leads": None}, "cut off"),
+        (lambda it: {"end_tokens": it["tokens"][:1]}, "past its end"),
+    ],
+)
+def test_an_audit_finds_a_text_or_an_end_that_the_tokens_do_not_give(run, whole, change, detail):
+    status, result, _ = audited(run, [whole[0], whole[1] | change(whole[1])])
+    assert (status, result["cause"]) == (1, "text") and "id 2" in result["detail"] and detail in result["detail"]
+
+
 def test_other_weights_are_no_edit(run, whole):
     status, result, _ = audited(run, whole, "--model", saved("other", seed=1, initializer_range=0.2))
     assert (status, result["exact"]) == (1, True) and result["cause"] != "edit"

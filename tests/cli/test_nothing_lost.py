@@ -5,7 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas
+import peft
 import pytest
+import transformers
 from byte_models import lines, save, saved
 
 from rowseed._runs.reading import open_run
@@ -95,8 +98,32 @@ def test_resume_takes_the_model_and_batch_size_from_the_run(generate, begun):
     assert [(it["batch_size"], it["digest"]) for it in lines("run")] == [(2, begun[0]["digest"])] * 4
 
 
-def test_a_moved_folder_is_the_same_model(generate, begun):
-    assert generate("--resume", "-n", 2, "--model", shutil.move("model", "moved"))[0] == 0
+def test_a_moved_folder_is_the_same_model(generate, run, begun):
+    shutil.move("model", "moved")
+    for _, _, err in generate("--resume", "-n", 2), run("audit", "run"):
+        assert "the folder model, which is not here: pass --model" in err
+    assert generate("--resume", "-n", 2, "--model", "moved")[0] == run("audit", "run")[0] == 0
+
+
+def test_an_adapter_on_a_base_that_was_saved_over_is_another_model(generate):
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained("adapter")
+    transformers.AutoTokenizer.from_pretrained("model").save_pretrained("adapter")
+    assert generate("--model", "adapter")[0] == generate("--resume", "-n", 2)[0] == 0
+    saved("model", seed=1)
+    status, _, err = generate("--resume", "-n", 3)
+    assert status == 2 and "have digest" in err
+
+
+def test_a_run_that_pandas_has_saved_resumes(generate, begun):
+    pandas.read_json("run", lines=True).to_json("run", orient="records", lines=True)
+    assert lines("run")[0]["run_seed"] == 1 and generate("--resume", "-n", 2)[0] == 0
+
+
+def test_a_file_that_is_no_run_as_it_stands_says_why(run):
+    Path("wide").write_text(STORED.read_text(), encoding="utf-16")
+    assert "wide was saved as UTF-16" in run("diff", STORED, "wide")[2]
+    assert 'has no "format"' in run("diff", STORED, save("prompts", [{"prompt": "a"}]))[2]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from rowseed import _terminal
 from rowseed._invariant import ARITHMETIC
 from rowseed._runs import DTYPES, forward
 from rowseed._runs.audit import Miss, Report, audit
+from rowseed._runs.causes import Finding
+from rowseed._runs.ends import misreports
 from rowseed._runs.evidence import MAX_TOLERANCE
 from rowseed._runs.reading import open_run
 from rowseed._runs.samples import Sample
@@ -75,6 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
                 advance(1)
 
             report = audit(samples, logits_of, tolerance)
+        if report.finding.cause is None and (fault := next(misreports(model.tokenizer, samples), None)):
+            report.finding = Finding(math.inf, "text", fault)
     result = _result(report, len(samples), model, tolerance is None)
     print(
         json.dumps(result, indent=2) if arguments.json else "\n".join(map(_terminal.one_line, _lines(result, report)))
@@ -114,13 +118,17 @@ def _model_and_tolerance(
 def _model(arguments: argparse.Namespace, sources: set[_Weights], dtype: str | None, device: torch.device) -> "Model":
     name, revision = arguments.model, arguments.revision
     named = {source[:2] for source in sources if arguments.model in (None, source[0])}
-    if len(named) == 1:
+    digests = {digest for *_, digest in sources}
+    if name is None and len(digests) == 1 and None not in digests:  # one folder, which may have moved meanwhile
+        name = max((source[0] or "" for source in sources), key=lambda folder: Path(folder).is_dir()) or None
+        flags.check_folder(name)
+    elif len(named) == 1:
         [(name, stored_revision)] = named
         revision = revision or stored_revision
     if name is None:
         raise ValueError(f"the lines of {arguments.file} do not name one model: pass --model")
     model = flags.load_model(name, revision, dtype, device)
-    if model.source.digest is not None and {digest for *_, digest in sources} - {None, model.source.digest}:
+    if model.source.digest is not None and digests - {None, model.source.digest}:
         _terminal.tell(f"{name} now has other weights, or another config, than the run was made with.")
     return model
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +47,12 @@ def settings(arguments: argparse.Namespace) -> dict[str, list[Any]]:
     if arguments.dry_breaker and not any(given.get("dry_multiplier", ())):
         raise ValueError("--dry-breaker needs --dry-multiplier")
     return given
+
+
+def check_folder(name: str | None) -> None:
+    """For a model that was a folder. Once that is gone, its name would be looked up on the Hub."""
+    if name is not None and not Path(name).is_dir():
+        raise ValueError(f"the model was the folder {name}, which is not here: pass --model")
 
 
 def load_model(name: str, revision: str | None, dtype: str | None, device: torch.device | None) -> "Model":

@@ -45,6 +45,8 @@ def _follow(arguments: argparse.Namespace, earlier: Record | Sample) -> None:
     names = {"max_new_tokens", "stop", "date", "end_tokens", *SOURCE_FIELDS} & vars(arguments).keys()
     if arguments.model not in (None, earlier.model):
         names -= {"revision", "end_tokens"}
+    elif earlier.digest is not None:
+        flags.check_folder(earlier.model)
     _fill(arguments, **{name: getattr(earlier, name) for name in names})
     _fill(arguments, batch_invariant=False)  # what does not record it was made without it
     if arguments.batch_invariant and earlier.batch_invariant not in (None, ARITHMETIC):
@@ -54,6 +56,8 @@ def _follow(arguments: argparse.Namespace, earlier: Record | Sample) -> None:
     if (earlier.server is None) != (arguments.base_url is None):
         made = "without a server: leave out" if earlier.server is None else "on a server: pass"
         raise ValueError(f"cannot resume {arguments.out}, which was made {made} --base-url")
+    if earlier.run_seed is None and arguments.seed is None:
+        raise ValueError(f"{arguments.out} was made with a seed for each prompt: pass the same --seed flags again")
     _fill(arguments, seed=None if earlier.run_seed is None else [int(earlier.run_seed)])
     if is_of_0_1(earlier):  # the model's least length did not apply
         _fill(arguments, min_tokens=[earlier.params.min_tokens])

@@ -1,7 +1,11 @@
 """Where a sample ends, and its text. One rule serves a model in this process and a server."""
 
+import functools
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import msgspec
 
 from .samples import Sample
 from .texts import text_of
@@ -49,3 +53,23 @@ class Ends:
             for stop, special in self.is_special.items()
             if stop in (whole if special else plain)
         ]
+
+
+def misreports(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:
+    """Says which samples have another text or end than their tokens give. Graders read the text, not the tokens."""
+    ends_for = functools.lru_cache(maxsize=16)(lambda stops: Ends(tokenizer, list(stops)))
+    for stated in samples:
+        if stated.end_tokens is None and stated.batch_invariant is None:  # it may have followed other rules
+            continue
+        ends, own = ends_for(tuple(stated.stop or ())), msgspec.structs.replace(stated, tokens=[], finish=None)
+        for token in stated.tokens:
+            if own.finish is None:
+                ends.add(own, token)
+        if own.finish is None and own.tokens and stated.server is not None:  # which may have end tokens of its own
+            ends.finish(own, "end")
+        if own.finish is None and (stated.finish, stated.text) != (None, None):
+            yield f"{stated} is cut off before an end token, a stop or its length"
+        elif own.tokens != stated.tokens:
+            yield f"{stated} goes on past its end"
+        elif wrong := [name for name in ("text", "finish") if getattr(stated, name) not in (None, getattr(own, name))]:
+            yield f'{stated} has another "{wrong[0]}" than its tokens give'

@@ -14,6 +14,8 @@ _Kind = TypeVar("_Kind")
 
 def checked_stored(place: str, stored: dict[str, Any], kind: type[_Kind]) -> _Kind:
     """The format comes first, since another one may have other fields. A null is as good as a field left out."""
+    if "format" not in stored:
+        raise ValueError(f'{place} has no "format", which each line of a run has, and a record too')
     if (found := stored.get("format")) != FORMAT:
         raise ValueError(f'{place} has the "format" {json.dumps(found)}, but this rowseed reads only format {FORMAT}')
     fields = {key: value for key, value in stored.items() if value is not None and key != "format"}

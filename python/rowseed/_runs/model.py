@@ -1,6 +1,7 @@
 """Loads a Hugging Face causal language model, and says which one it is. Importing this needs transformers."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,10 @@ def _digest(folder: Path) -> str:
         with path.open("rb") as file:
             while piece := file.read(1 << 20):
                 digest.update(piece)
+    # transformers puts an adapter on the model that it names, unless the folder has a whole one.
+    if (adapter := folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        digest.update((_commit(base, None) or _digest(Path(base))).encode())
     return digest.hexdigest()[:32]
 
 

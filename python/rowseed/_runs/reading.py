@@ -19,6 +19,8 @@ class Run(Mapping[Key, Sample]):
         self._places: dict[Key, tuple[int, int]] = {}  # the line's number, and its first byte
         start = 0
         for number, line in enumerate(file, 1):
+            if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise ValueError(f"{name} was saved as UTF-16: save it as UTF-8, which a run has to be")
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 sample = Sample.from_line(f"line {number} of {name}", line)
                 if (first := self._places.setdefault(sample.key, (number, start))[0]) != number:

@@ -30,7 +30,7 @@ def check(file: RunFile, planned: list[Sample], drawer: Drawer) -> None:
             raise ValueError(f"{refusal}: it has {last}, which these prompts and -n do not give")
         # Another source or prompt often brings other settings, so the first group that differs names the cause.
         if found := differences(last, own, conflicts(last, own)) or differences(last, own, _ASKED_FOR)[:1]:
-            raise ValueError(f"{refusal}: for {last}, it and this command have {'; '.join(found)}")
+            raise ValueError(f"{refusal}: for {last}, the run and this command have {'; '.join(found)}")
         tokens[last.key] = last.tokens
     if last is None or len(tokens) == len(planned):
         return
@@ -39,4 +39,6 @@ def check(file: RunFile, planned: list[Sample], drawer: Drawer) -> None:
         _terminal.tell("The run does not show that its logits are this command's. Drawing stored samples again.")
         if fault := drawer.trial(planned, tokens):
             unsettled = "; ".join(differences(last, planned[0], fields_of(last)))
-            raise ValueError(f"{refusal}: {fault}" + (f". It and this command have {unsettled}" if unsettled else ""))
+            raise ValueError(
+                f"{refusal}: {fault}" + (f". The run and this command have {unsettled}" if unsettled else "")
+            )

@@ -53,7 +53,7 @@ class Sample(Source, kw_only=True):
     leads: list[Annotated[float, Meta(ge=0, lt=1e300)] | None] | None = None  # over the runner-up, in nats
     prompt_tokens: Annotated[Tokens, Meta(min_length=1)]
     params: Params
-    run_seed: Annotated[str, Meta(pattern="^-?[0-9]{1,20}$")] | None = None
+    run_seed: Annotated[str, Meta(pattern="^-?[0-9]{1,20}$")] | int | None = None  # pandas makes it a number
     max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
     stop: list[str] | None = None
     end_tokens: Tokens | None = None
@@ -61,6 +61,7 @@ class Sample(Source, kw_only=True):
 
     def __post_init__(self) -> None:
         self.params = params_of(self.params)
+        self.run_seed = None if self.run_seed is None else str(self.run_seed)
         if self.leads is not None and len(self.leads) != len(self.tokens):
             raise ValueError('"leads" must have a number or null for each token')
 
