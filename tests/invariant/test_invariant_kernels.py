@@ -182,3 +182,13 @@ def test_what_a_kernel_cannot_read_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_a_build_with_a_wrong_bit_is_left_out(builds, monkeypatch):
+    if len(builds) < 2:
+        pytest.skip("this processor runs one build")
+    assert kernels.native.__wrapped__() is builds[0]
+    mean = builds[0].mean
+    monkeypatch.setattr(builds[0], "mean", lambda x: mean(x).nextafter(torch.tensor(9, dtype=x.dtype)))
+    with pytest.warns(UserWarning, match="gives wrong bits"):
+        assert kernels.native.__wrapped__() is builds[1]

@@ -3,7 +3,8 @@
 import functools
 import importlib
 import platform
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +16,26 @@ from torch.nn import functional
 
 @functools.cache
 def native() -> ModuleType:
-    """The best build for this processor."""
-    return build(importlib.import_module("rowseed._native.builds").invariant.split()[0])
+    """The best build for this processor, of those that give the plainest one's bits on a trial."""
+    *others, plainest = importlib.import_module("rowseed._native.builds").invariant.split()
+    for variant in others:
+        if all(map(torch.equal, _trial(build(variant)), _trial(build(plainest)))):
+            return build(variant)
+        warnings.warn(f"the {variant} build of batch_invariant gives wrong bits here, and is left out", stacklevel=1)
+    return build(plainest)
+
+
+def _trial(module: ModuleType) -> Iterator[Tensor]:
+    """Each kernel in each dtype, on sizes that have whole tiles and ragged ones."""
+    values = torch.randn(55, 800, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    for x in values, values.bfloat16(), values.half():
+        yield from (
+            module.linear(x[:rows], weight, x[0, :55]) for rows in (1, 19) for weight in (x, x.T.contiguous().T)
+        )
+        heads = x[:, :78].reshape(1, 55, 6, 13).transpose(1, 2)
+        yield module.attention(heads, heads[:, :2], heads[:, 2:4], x[None, None, :, :55] > -1, 0.3, 2.0)
+        yield from (module.mean(x), module.norm(x, x[0], x[1], 1e-5, True), module.rsqrt(x[0].abs()))
+        yield from (getattr(module, name)(x[0]) for name in ("sin", "cos", "tanh", "silu", "gelu", "gelu_tanh"))
 
 
 def is_slow() -> bool:
