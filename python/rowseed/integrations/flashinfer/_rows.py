@@ -22,7 +22,8 @@ def top_k_mask_logits(logits: Tensor, top_k: Integer) -> Tensor:
         tensor([[-inf, 3., 2.]])
     """
     rows = as_rows("logits", logits)
-    return rowseed.filter_logits(rows, top_k=by_row("top_k", top_k, len(rows))).view(logits.shape)
+    kept = rowseed.filter_logits(rows, top_k=by_row("top_k", top_k, len(rows))).view(logits.shape)
+    return kept if kept.dtype is logits.dtype else logits.detach().masked_fill(kept == -torch.inf, -torch.inf)
 
 
 @documented()
