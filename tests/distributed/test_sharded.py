@@ -15,8 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rowseed
 from rowseed._backends import known_rows
-from rowseed._core.batch import MODES
-from rowseed._core.settings import FILTER_ORDERS
+from rowseed._backends.reference.order import NO_KEY
+from rowseed._backends.shard_protocol import choose_for_shard
+from rowseed._core.batch import MODES, Batch
+from rowseed._core.settings import DEFAULTS, FILTER_ORDERS
 from rowseed.distributed import VocabShard, logprobs_sharded, sample_sharded
 
 CPU = Target("cpu", torch.device("cpu"), False)
@@ -234,6 +236,28 @@ def disagreeing(group, backend, route, name):
 def test_a_row_on_which_the_ranks_disagree_has_no_token(ranks, route, name):
     ranks.run(3, disagreeing, "cpu", route, name)
     ranks.run(2, disagreeing, "torch", route, name)
+
+
+@pytest.mark.parametrize("for_largest", [False, True])
+def test_every_backend_seals_and_unseals_as_the_reference_does(backend, for_largest):
+    rows, width = 4, 2 if for_largest else 256
+    numbers = torch.randint(-(2**63), 2**63 - 1, (2 * rows, 300), generator=torch.Generator().manual_seed(0))
+    settings = DEFAULTS | {"seed": numbers[:5, 0], "offset": numbers[:rows, 1].int(), "top_p": 0.9, "top_k": -1}
+    settings["temperature"] = torch.linspace(-1, 1, 5).half()
+    lists = numbers.view(rows, 2, 300)
+    batch = Batch(torch.zeros(rows, 2, 64), settings, lists.int(), torch.tensor([4, -1, 0, 5]), 5, scored=lists.short())
+
+    def results(target):
+        local, own = choose_for_shard(target.name, _pytree.tree_map(target.put, batch)), target.put(numbers[:, :width])
+        local.seal(own.contiguous(), 7, for_largest, message := own.new_empty(2 * rows, width + 1))
+        messages = message.repeat(1 if for_largest else 3, 1, 1)
+        messages[-1, 1, -1] += 1
+        local.unseal(messages, for_largest, entries := own.new_empty(len(messages), *own.shape))
+        return message.cpu(), entries.cpu()
+
+    expected = results(REFERENCE)
+    assert (expected[1] == NO_KEY).all(2).all(0).tolist() == [row == 1 for row in range(2 * rows)]
+    assert_same(results(backend), expected)
 
 
 def with_own_scalars(group):

@@ -1,7 +1,8 @@
 """What a backend does for one slice of the vocabulary, and the choice of that backend.
 
-Between two collectives a rank makes at most three launches. So all that a row's search has learnt stays on the device,
-in its state, and a kernel takes it from one step to the next. distributed/_sharded.py has the steps' order.
+Between two collectives a rank makes at most three launches, and one more to check the first. So all that a row's search
+has learnt stays on the device, in its state, and a kernel takes it from one step to the next. distributed/_sharded.py
+has the steps' order.
 """
 
 import importlib
@@ -11,12 +12,16 @@ import torch
 from torch import Tensor
 
 from rowseed._core.batch import Batch, Outputs
+from rowseed._core.settings import SETTINGS
 
 from . import choose, resolve
 
 MAX_FIRST_TOKENS = 128  # from one rank
 MAX_CANDIDATES = 1024  # from all ranks; past this, histograms move far fewer bytes
 MAX_BINS = 256
+# The odd numbers that a row's checksum multiplies its arguments by.
+_POWERS = [pow(0x9E3779B97F4A7C15, power, 1 << 63) for power in range(1, len(SETTINGS) + 3)]
+*SETTING_FACTORS, MASK_FACTOR, SCORED_FACTOR = _POWERS
 
 # What a row's state is made ready for. TOP_K and TOP_P search for the level where that filter ends, one digit at a
 # time, and TIES counts the tokens at the higher of the two. CANDIDATES needs no more collectives.
@@ -48,6 +53,17 @@ class ShardBackend(Protocol):
 
     def first_tokens(self, entries: Tensor) -> object:
         """The first n live tokens, in order. A score is height plus noise. Bad settings may count as no token."""
+
+    def seal(self, entries: Tensor, start: int, for_largest: bool, message: Tensor) -> object:
+        """The first collective's message, [R, 2 * n + 1]: the entries, and then a checksum of the row's arguments.
+
+        The checksum is that of reference/checksums.py from `start` on, or 0 for a row with no entry. For a collective
+        that takes the largest, a row is its checksum, its one key, and the checksum's complement: the largest checksum
+        is also the least only where all are equal.
+        """
+
+    def unseal(self, messages: Tensor, for_largest: bool, entries: Tensor) -> object:
+        """The gathered entries, all NO_KEY in a row whose checksums differ. The host never learns which those are."""
 
     def open_rows(
         self, entries: Tensor, totals: Tensor | None, promise: int, vocab: int, then: int, state: Tensor

@@ -12,7 +12,6 @@ from torch import Tensor
 from rowseed._backends.shard_protocol import CANDIDATES, NOTHING, STATE_FIELDS, TIES, TOP_K, TOP_P, choose_for_shard
 from rowseed._core.batch import FILTERED, Batch, Outputs
 
-from ._agreement import checksums, gather_agreed, largest_agreed
 from ._route import Route
 from ._shard import VocabShard
 
@@ -36,7 +35,7 @@ class _Steps:
         self.logits, self.filtered, self.shard, self.route = batch.logits, batch.mode == FILTERED, shard, route
         self.rows = batch.logits.shape[0] * batch.logits.shape[1]
         self.local, self.state = choose_for_shard(backend, batch), self.empty(STATE_FIELDS)
-        self.checksums = checksums(batch, route.promise or 0)
+        self.mode_and_promise = batch.mode + 3 * (route.promise or 0)
 
     def draw(self, tokens: Tensor) -> None:
         if self.route.candidates:
@@ -45,7 +44,7 @@ class _Steps:
         if self.route.filters:
             self.cut_by_histograms()
         self.local.race(self.state if self.route.filters else None, own := self.empty(2))
-        winners = self.shard._gather(own) if self.route.filters else gather_agreed(self.shard, own, self.checksums)
+        winners = self.shard._gather(own) if self.route.filters else self.agreed(own)
         self.local.pick(winners, None, tokens)
 
     def score(self, outputs: Outputs) -> None:
@@ -60,7 +59,7 @@ class _Steps:
         self.local.score(self.state, self.shard._reduce(sums), self.shard.vocab_size, outputs)
 
     def cut_among_candidates(self) -> Tensor:
-        candidates, totals = gather_agreed(self.shard, self.first_tokens(self.route.candidates), self.checksums), None
+        candidates, totals = self.agreed(self.first_tokens(self.route.candidates)), None
         if self.route.joint:
             self.open_rows(candidates, TOP_P)
             totals = self.shard._reduce(self.histogram(0, 0, TOP_P))
@@ -71,8 +70,8 @@ class _Steps:
         searches = [
             search for search, on in ((TOP_K, self.route.top_k), (TOP_P, self.route.top_p)) if on and self.filtered
         ]
-        first = largest_agreed(self.shard, self.first_tokens(1), self.checksums)
-        self.open_rows(first[None], searches[0] if searches else NOTHING)
+        first = self.agreed(self.first_tokens(1), for_largest=True)
+        self.open_rows(first, searches[0] if searches else NOTHING)
         digits = DIGITS[self.logits.dtype]
         for search, after in zip(searches, [*searches[1:], TIES], strict=False):
             for number, bits in enumerate(digits, 1):
@@ -81,6 +80,13 @@ class _Steps:
                 self.local.descend(sums, shift, self.shard.vocab_size, search, then, self.state)
         if searches:
             self.local.break_ties(self.shard._gather(self.histogram(1, 0, TIES)), self.shard._place, self.state)
+
+    def agreed(self, own: Tensor, for_largest: bool = False) -> Tensor:
+        """The first collective: all ranks' entries, or the largest key. A row that the ranks differ on has none."""
+        self.local.seal(own, self.mode_and_promise, for_largest, message := self.empty(own.shape[1] + 1))
+        messages = self.shard._reduce(message, largest=True)[None] if for_largest else self.shard._gather(message)
+        self.local.unseal(messages, for_largest, entries := own.new_empty((len(messages), *own.shape)))
+        return entries
 
     def empty(self, width: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return self.logits.new_empty((self.rows, width), dtype=dtype)

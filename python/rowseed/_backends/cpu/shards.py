@@ -1,16 +1,17 @@
-"""The methods of `ShardBackend` are the C++ kernels of csrc/cpu/shard.h, argument for argument."""
+"""The methods of `ShardBackend`, but for the checksums, are the kernels of csrc/cpu/shard.h, argument for argument."""
 
 import functools
 from typing import Any
 
 import torch
 
+from rowseed._backends.reference.checksums import Checksums
 from rowseed._core.batch import Batch
 
 from . import CpuBackend
 
 
-class Shards:
+class Shards(Checksums):
     def __init__(self, whole_rows: CpuBackend, batch: Batch) -> None:
         self.module, self.batch = whole_rows.module, batch
         words = self.module.shard_kept_words(batch)

@@ -10,6 +10,7 @@ from rowseed._backends.shard_protocol import CUT, FLOOR, IN_TOTAL, KEPT, LEVEL, 
 from rowseed._core.batch import Batch
 
 from . import stream
+from .checksums import Checksums
 from .order import KEEP_ALL, LAST_ID, LOWEST_LEVEL, NO_KEY, key_at, level_of, logit_of
 from .rows import Chunk, Rows, chunks, live_logits
 from .shard_search import Fields, Search, softmax_of
@@ -35,7 +36,7 @@ def _weights(keys: Tensor, counted: Tensor, fields: Fields) -> Tensor:
     return stream.weight(_gaps(keys, counted, fields))
 
 
-class Shards(Search):
+class Shards(Search, Checksums):
     def __init__(self, whole_rows: Backend, batch: Batch) -> None:
         super().__init__(batch)
 

@@ -1,10 +1,10 @@
-"""The methods of `ShardBackend` as launches of kernels/shard.py and kernels/shard_search.py."""
+"""The methods of `ShardBackend` as launches of kernels/shard*.py."""
 
 import torch
 from torch import Tensor
 
 from rowseed._core.batch import BLOCK, Batch, Outputs
-from rowseed.kernels import shard, shard_search
+from rowseed.kernels import shard, shard_checksums, shard_search
 from rowseed.kernels.arguments import address_of, addresses_of, table_of
 from rowseed.kernels.scan import scan
 
@@ -22,6 +22,14 @@ class Shards:
     def first_tokens(self, entries: Tensor) -> None:
         self.rows.by_tile(scan, UNKNOWN)
         self.rows.by_row(shard.shard_first_tokens, entries.shape[1] // 2, entries)
+
+    def seal(self, entries: Tensor, start: int, for_largest: bool, message: Tensor) -> None:
+        lists = table_of(self.batch.allowed), table_of(self.batch.scored)
+        values = entries, entries.shape[1], start, int(for_largest), message
+        self._step(shard_checksums.shard_seal, self.rows.call, *lists, *values)
+
+    def unseal(self, messages: Tensor, for_largest: bool, entries: Tensor) -> None:
+        self._step(shard_checksums.shard_unseal, messages, len(messages), entries.shape[2], int(for_largest), entries)
 
     def open_rows(
         self, entries: Tensor, totals: Tensor | None, promise: int, vocab: int, then: int, state: Tensor
