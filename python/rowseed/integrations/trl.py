@@ -46,7 +46,7 @@ def rollout_func(seed: int, *, batch_size: int | None = None) -> Callable[[list[
         if trainer.use_vllm:
             raise ValueError("with use_vllm, leave out rollout_func, and call rowseed's seed_vllm(trainer, seed)")
         _require_one_turn(trainer)
-        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        prompt_ids, images, *_ = trainer._tokenize_prompts(prompts)  # TRL 1.20 has a third result
         if images:
             raise ValueError("rowseed's rollout_func takes prompts of text alone")
         shared, keywords = split_off_params(trainer.generation_kwargs)
