@@ -4,7 +4,6 @@ A filter sees the distribution of the `allowed` tokens at its temperature, and a
 value inside a tensor leaves its row no token. A `SamplingBatch` runs the filters in any order.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -165,6 +164,16 @@ def xtc(
     return _narrow("xtc", logits, given, temperature, allowed, backend, seed, offset)
 
 
+class _Switch:
+    """Stands for a request in a filter's `is_on`, which reads one field. torch.compile cannot make a namespace."""
+
+    def __init__(self, column: Tensor) -> None:
+        self.column = column
+
+    def __getattr__(self, field: str) -> Tensor:
+        return self.column
+
+
 def _narrow(
     name: str,
     logits: Any,
@@ -182,7 +191,7 @@ def _narrow(
     read = arguments.Columns(len(logits), logits.device, None).read(table, [*given.values()])
     ones = logits.new_ones(len(logits), dtype=torch.float32)
     columns = [ones * (it.float() if isinstance(it, Tensor) else it) for it in read.values()]
-    kinds = torch.where(sampler.is_on(SimpleNamespace(**{sampler.columns[0]: columns[0]})), sampler.stage * ones, KEEP)
+    kinds = torch.where(sampler.is_on(_Switch(columns[0])), sampler.stage * ones, KEEP)
     for column, setting in zip(columns, table.values(), strict=True):
         kinds = torch.where((column >= setting.low) & (column <= setting.high), kinds, -1)
     stages = torch.stack([kinds, columns[0], columns[-1]], 1).masked_fill(kinds[:, None] < 0, -1)
