@@ -85,25 +85,4 @@ ROWSEED_DEVICE PrefixSum prefix_sum(uint64_t value, uint32_t threads = kThreads)
   return {Sum::in_warp(lane < warp_index() ? partial : 0) + through - value, Sum::in_warp(partial)};
 }
 
-struct PrefixCount {
-  uint32_t before, total;
-};
-
-// The same for sums that fit a word.
-ROWSEED_DEVICE PrefixCount prefix_count(uint32_t value) {
-  uint64_t *partials = next_partials(kInCta);
-  const uint32_t lane = lane_index();
-  uint32_t through = value;
-  ROWSEED_UNROLL
-  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
-    const uint32_t earlier = shuffle_up(through, distance);
-    through += lane >= distance ? earlier : 0;
-  }
-  if (lane == kWarp - 1)
-    partials[warp_index()] = through;
-  cta_barrier();
-  const uint32_t partial = lane < kWarps ? uint32_t(partials[lane]) : 0;
-  return {warp_add(lane < warp_index() ? partial : 0) + through - value, warp_add(partial)};
-}
-
 } // namespace rowseed::cuda

@@ -8,6 +8,27 @@
 
 namespace rowseed::cuda {
 
+struct PrefixCount {
+  uint32_t before, total;
+};
+
+// The sum of the values of a CTA's earlier threads, and of all. Each fits a word.
+ROWSEED_DEVICE PrefixCount prefix_count(uint32_t value) {
+  uint64_t *partials = next_partials(kInCta);
+  const uint32_t lane = lane_index();
+  uint32_t through = value;
+  ROWSEED_UNROLL
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    const uint32_t earlier = shuffle_up(through, distance);
+    through += lane >= distance ? earlier : 0;
+  }
+  if (lane == kWarp - 1)
+    partials[warp_index()] = through;
+  cta_barrier();
+  const uint32_t partial = lane < kWarps ? uint32_t(partials[lane]) : 0;
+  return {warp_add(lane < warp_index() ? partial : 0) + through - value, warp_add(partial)};
+}
+
 ROWSEED_DEVICE uint32_t history_end() { return slot().runs[2].end; }
 
 ROWSEED_STEP int64_t load_rare_id(const char *address, Dtype dtype) {

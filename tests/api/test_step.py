@@ -112,7 +112,7 @@ def test_every_sampler_is_stored(number):
         ({"top_h": 1.5}, "top_h"),
         ({"xtc_probability": math.nan}, "xtc_probability"),
         ({"dry_base": 0.5}, "dry_base"),
-        ({"dry_breakers": ["\n"]}, "must be token ids"),
+        ({"dry_breakers": ["\n"]}, "a token id in dry_breakers must be an integer"),
         ({"no_repeat_ngram_size": 10**6}, "no_repeat_ngram_size"),
         ({"penalty_last_n": -2}, "penalty_last_n"),
         ({"samplers": "top_k"}, "list of names"),

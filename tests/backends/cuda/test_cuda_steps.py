@@ -217,7 +217,8 @@ def test_a_history_that_loops_is_not_followed_from_every_place():
     params = [SamplingParams(seed=1, dry_multiplier=0.1, dry_base=1.003)]
     for length in 4096, 40_960:
         ids = likely_ids(logits, 3).repeat(1, length // 3)
-        with simulator.watch() as launches:
+        # In step, every warp follows its first repeat before any has settled a token, which is the worst case.
+        with simulator.options(schedule="lockstep"), simulator.watch() as launches:
             assert_same(
                 *(scored(target, params, logits, (History, ids[:, :0], ids)) for target in (simulated(1), ON_CPU))
             )
