@@ -116,7 +116,7 @@ def test_an_adapter_on_a_base_that_was_saved_over_is_another_model(generate):
 
 
 def test_a_run_that_pandas_has_saved_resumes(generate, begun):
-    pandas.read_json("run", lines=True).to_json("run", orient="records", lines=True)
+    pandas.read_json("run", lines=True).drop(columns="date").to_json("run", orient="records", lines=True)
     assert lines("run")[0]["run_seed"] == 1 and generate("--resume", "-n", 2)[0] == 0
 
 

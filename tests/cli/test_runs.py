@@ -166,7 +166,7 @@ def test_a_full_disk_is_named_and_resumed_with_the_drawn_seed(generate, monkeypa
         (None, ["--resume", "--top-p", 0.5], "top_p 1.0 and 0.5"),
         (None, ["--resume", "-n", 1], 'id "a", sample 1, which'),
         (b"my notes", ["--resume"], "line 1 of run is not valid JSON"),
-        (CLEAN.encode(), ["--resume"], 'line 1 of run has the "format" null'),
+        (CLEAN.encode(), ["--resume"], 'line 1 of run has no "format"'),
     ],
 )
 def test_an_existing_file_is_left_as_it_is(generate, whole, held, flags, message):
@@ -302,7 +302,7 @@ def test_a_failed_audit_shows_its_cause_and_places(generate, run, whole):
         ({"prompt_tokens": []}, "length >= 1"),
         ({"params": {"stream": 1}}, "seed"),
         ({"sample": 1}, 'line 2 of run repeats id "a", sample 1'),
-        ({"model": "another"}, "pass --model"),
+        ({"model": "another", "digest": "0"}, "pass --model"),
     ],
 )
 def test_a_bad_run_is_named(generate, run, whole, change, message):

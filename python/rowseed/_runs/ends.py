@@ -61,7 +61,8 @@ def misreports(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:
     for stated in samples:
         if stated.end_tokens is None and stated.batch_invariant is None:  # it may have followed other rules
             continue
-        ends, own = ends_for(tuple(stated.stop or ())), msgspec.structs.replace(stated, tokens=[], finish=None)
+        ends = ends_for(tuple(stated.stop or ()))
+        own = msgspec.structs.replace(stated, tokens=[], leads=None, finish=None)
         for token in stated.tokens:
             if own.finish is None:
                 ends.add(own, token)
