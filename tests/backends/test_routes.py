@@ -87,6 +87,7 @@ def triton_with(label, sizes):
     return target.variant(label, dataclasses.replace(default, plan=plan))
 
 
+@pytest.mark.whole
 def test_triton_runs_every_statement_that_chooses_a_token():
     """With small sizes, so that short rows take each loop more than once."""
     target = triton_with("small", {"tile": 64, "span": 256, "candidates": 32, "tries": 2})

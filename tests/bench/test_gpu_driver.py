@@ -74,6 +74,7 @@ def test_a_crash_or_a_wrong_answer_fails_the_run_but_costs_no_other_job(tmp_path
 
 
 @pytest.mark.parametrize("deeds, status, code", [("hang", "out of time", 0), ("wrong, hang", "FAILED: 2 wrong", 1)])
+@pytest.mark.whole
 def test_a_timeout_keeps_its_tally_and_is_no_wrong_answer(tmp_path, deeds, status, code):
     run = Run(tmp_path, {"answers-cuda": deeds}, "answers-cuda", "--rehearsal", __file__, "--minutes", "0.15")
     assert (run.statuses["answers-cuda"], run.code) == (status, code)
@@ -113,6 +114,7 @@ def test_a_bad_argument_is_named(words, cause, capsys):
 
 
 @pytest.mark.parametrize("job", ["graphs-cuda", "targets-cuda", "steps-cuda"])
+@pytest.mark.whole
 def test_a_rehearsed_job_replays_graphs_of_the_real_kernel(job, tmp_path):
     Target.or_skip("cuda")
     script = Path(__file__).with_name("rehearse.py")

@@ -73,6 +73,7 @@ def test_one_token_that_could_not_be_drawn_fails_the_run():
     assert report.suspects == [samples[2].key] and report.worst[0][::2] == (math.inf, 50) and report.mean_margin < 1
 
 
+@pytest.mark.whole
 def test_tolerance_admits_a_noisy_model_and_still_finds_a_temperature():
     honest, hot = ([served(id, error=0.08, **server) for id in range(16)] for server in ({}, {"temperature": 1}))
     assert [audit(honest, logits_of, tolerance).finding.cause for tolerance in (1, 5)] == ["weights", None]

@@ -151,7 +151,7 @@ def test_ties_go_by_id_in_a_long_slice(ranks, backend):
 @pytest.mark.parametrize("values", [4096, 4097])
 def test_a_slice_with_as_many_values_as_a_census_holds_and_one_more(ranks, backend, values):
     """The first slice has them, with dead tokens and a run of equal ones in whole tiles, and the second has few."""
-    if backend.simulated:
+    if "cpu" not in backend.name:
         pytest.skip("only the CPU's kernels take a census")
     codes = torch.arange(values - 2) // 2 + 0x3880 - torch.arange(values - 2) % 2 * 0x8000
     own = torch.cat([codes.short().view(torch.bfloat16), torch.tensor([0, -0.0, math.nan, -math.inf]).bfloat16()])

@@ -39,6 +39,7 @@ def test_the_demo_fails_on_tokens_that_depend_on_the_row(capsys, monkeypatch):
     assert re.search("alone: +1 of 6", capsys.readouterr().out)
 
 
+@pytest.mark.whole
 def test_speculation_gives_the_text_of_plain_decoding_with_any_drafter(capsys):
     assert speculative.main(count=10) == 0
     printed = capsys.readouterr().out

@@ -58,6 +58,7 @@ def test_interleaved_requests_get_the_text_of_one_process(pipeline, prompt, one_
     assert outputs[0] != outputs[1]
 
 
+@pytest.mark.whole
 def test_killing_the_last_stage_changes_no_token(pipeline, prompt, one_process):
     request = {"seed": 42, "temperature": 0.8, "top_p": 0.9}
     output = []

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from engines import workload
 from engines.workload import LENGTH, all_requests, expected, on_transformers
@@ -21,6 +22,7 @@ def test_a_request_resubmitted_with_its_output_ends_as_if_it_had_never_stopped()
     assert on_transformers(resumed, LENGTH - 20) == [tokens[20:] for tokens in expected(requests)]
 
 
+@pytest.mark.whole
 def test_where_two_runs_differ_their_logits_differed_first():
     """In bfloat16 the model's logits are not those of float32, and that is the only way for a token to change."""
     requests = all_requests()

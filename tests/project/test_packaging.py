@@ -44,11 +44,13 @@ def assert_samples(site):
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def wheel(tmp_path_factory, pytestconfig):
     """`build` makes the sdist, and then the wheel from it."""
     folder = tmp_path_factory.mktemp("dist")
     command = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", folder]
     environment = {**os.environ, **UNOPTIMISED, "ROWSEED_CUDA": str(int(HAS_NVCC)), "CUDAARCHS": "90-virtual"}
+    if not pytestconfig.option.whole:
+        environment |= {"ROWSEED_CUDA": "0", "ROWSEED_CPU": "native"}
     subprocess.run([*command, CHECKOUT], check=True, env=environment, cwd=folder)
     return next(folder.glob("*.whl"))
 
@@ -76,12 +78,14 @@ def test_the_wheel_s_command_runs_the_benchmark(site):
 
 
 @pytest.mark.skipif(not HAS_NVCC or torch.cuda.is_available(), reason="needs nvcc and no GPU")
+@pytest.mark.whole
 def test_the_cuda_extension_imports_with_no_driver(site):
     program = "import torch, rowseed._backends as b; print(b.why_not('cuda', torch.device('cuda')))"
     assert python(site, "-c", program).strip() == "torch finds no NVIDIA GPU and driver"
 
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.whole
 def test_a_git_url_installs_with_no_cuda_toolkit_and_for_this_processor_alone(tmp_path):
     settings = {"CUDACXX": "no-such-nvcc", "ROWSEED_CUDA": "", "ROWSEED_CPU": "native", **UNOPTIMISED}
     install(f"git+{CHECKOUT.as_uri()}", tmp_path / "site", **settings)

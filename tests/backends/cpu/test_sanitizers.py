@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from rowseed._native import builds
 
 
+@pytest.mark.whole
 def test_no_fault_under_address_and_undefined_behaviour_sanitizers():
     command = [sys.executable, "-m", "native.fuzz", builds.cpu.split()[0], "--cases", "200"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}

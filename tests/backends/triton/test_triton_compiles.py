@@ -36,8 +36,8 @@ def report(*arguments, **environment):
     ],
 )
 def test_every_kernel_compiles_and_reads_rows_in_wide_loads_with_no_spill(gpu, dtype, pytestconfig):
-    """`step` takes about as long as all the others, and the simulator's tests compile it anyway."""
-    names = sorted(KERNELS if pytestconfig.option.whole else KERNELS - {"step"})
+    """The kernels with a program for each row take minutes, and the simulator's tests compile them to PTX anyway."""
+    names = sorted(KERNELS if pytestconfig.option.whole else WHOLE_ROW_PASSES)
     kernels = report("machine_code", gpu, dtype, *names)
     assert [name for name in names if kernels[name].get("cleared_addresses")] == []
     assert [name for name in names if kernels[name].get("fused_pairs")] == []

@@ -8,17 +8,18 @@ from pathlib import Path
 import pytest
 
 PROGRAM = """
-import torch
+import sys, torch
 from support.cases import Cases
 from support.checks import CHECKS
 from support.targets import Target
 
-for number, check in enumerate([*CHECKS] * 3):
+for number, check in enumerate([*CHECKS] * int(sys.argv[1])):
     check(Target("triton", torch.device("cpu"), True), Cases(number, 2049))
 """
 
 
-def test_the_interpreter_gives_the_reference_results():
+def test_the_interpreter_gives_the_reference_results(pytestconfig):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    assert subprocess.run([sys.executable, "-c", PROGRAM], env=environment).returncode == 0
+    rounds = "3" if pytestconfig.option.whole else "1"
+    assert subprocess.run([sys.executable, "-c", PROGRAM, rounds], env=environment).returncode == 0

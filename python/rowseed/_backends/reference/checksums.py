@@ -47,6 +47,6 @@ def _checksums(batch: Batch, start: int) -> Tensor:
         if listed is not None:
             odd = torch.arange(1, 2 * listed.shape[2] + 1, 2, device=listed.device)
             total.add_((listed.long() * odd.pow(3)).sum(2), alpha=factor)
-    if batch.index is not None:
-        total.masked_fill_((entry != batch.index.long())[:, None], 0)
+    if batch.index is not None and entry is not None:
+        total.masked_fill_(batch.index.long().ne(entry)[:, None], 0)
     return total.view(-1, 1)
