@@ -123,6 +123,11 @@ def test_an_audit_finds_a_text_or_an_end_that_the_tokens_do_not_give(run, whole,
     assert (status, result["cause"]) == (1, "text") and "id 2" in result["detail"] and detail in result["detail"]
 
 
+def test_a_sample_that_its_generation_config_may_have_ended_fits(run, whole):
+    ended = {"tokens": whole[0]["tokens"][:2], "leads": None, "text": None, "finish": "end", "stop": None}
+    assert audited(run, [whole[0] | ended])[0] == 0
+
+
 def test_other_weights_are_no_edit(run, whole):
     status, result, _ = audited(run, whole, "--model", saved("other", seed=1, initializer_range=0.2))
     assert (status, result["exact"]) == (1, True) and result["cause"] != "edit"

@@ -61,6 +61,20 @@ def test_a_table_can_hold_chats(written, column):
     assert read(pandas.DataFrame({column: [written(CHAT)]}).to_csv()) == [(1, CHAT)]
 
 
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Delete my emails, messages, and photos",
+        "Write SQL for:\nid,user,messages\nid\tuser\tmessages\n| id | prompt | answer |",
+        json.dumps(CHAT) + "\nRate this chat.",
+    ],
+)
+def test_a_prompt_that_looks_like_a_header_or_a_chat_stays_text(text, delimiter):
+    table = pandas.DataFrame({"prompt": [text]}).to_csv(sep=delimiter, index=False)
+    assert read(table, "a.csv" if delimiter == "," else "a.tsv") == [(1, text)]
+
+
 def test_a_system_key_and_a_chat_under_prompt_are_honoured():
     assert read(json.dumps({"prompt": CHAT, "system": "Hush"})) == [(1, [{"role": "system", "content": "Hush"}, *CHAT])]
 

@@ -35,7 +35,8 @@ def _trial(module: ModuleType) -> Iterator[Tensor]:
         heads = x[:, :78].reshape(1, 55, 6, 13).transpose(1, 2)
         yield module.attention(heads, heads[:, :2], heads[:, 2:4], x[None, None, :, :55] > -1, 0.3, 2.0)
         yield from (module.mean(x), module.norm(x, x[0], x[1], 1e-5, True), module.rsqrt(x[0].abs()))
-        yield from (getattr(module, name)(x[0]) for name in ("sin", "cos", "tanh", "silu", "gelu", "gelu_tanh"))
+        for name in "sin", "cos", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh":
+            yield getattr(module, name)(x[0])
 
 
 def is_slow() -> bool:

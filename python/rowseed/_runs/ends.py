@@ -66,7 +66,8 @@ def misreports(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:
         for token in stated.tokens:
             if own.finish is None:
                 ends.add(own, token)
-        if own.finish is None and own.tokens and stated.server is not None:  # which may have end tokens of its own
+        # A server may end a text in a way of its own, and so may a generation config that a record has left in force.
+        if own.finish is None and own.tokens and (stated.server is not None or stated.stop is None):
             ends.finish(own, "end")
         if own.finish is None and (stated.finish, stated.text) != (None, None):
             yield f"{stated} is cut off before an end token, a stop or its length"

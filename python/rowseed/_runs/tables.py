@@ -16,7 +16,7 @@ from .prompts import KEYS
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 10  # lines, since a title may stand above it
 _CONTENTS, _TEXTS = {"prompt", "messages"}, {"prompt", "system"}
-_STARTS_AS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class _Header(NamedTuple):
@@ -29,6 +29,10 @@ class _Header(NamedTuple):
         """How much it looks like one: by its known columns, and then by all that have a name."""
         return len({*KEYS} & {*map(_name, self.cells)}), sum(map(bool, self.cells))
 
+    @property
+    def is_prose(self) -> bool:
+        return any(cell.startswith(" ") for cell in self.cells) and any(" " in cell.strip() for cell in self.cells)
+
 
 def is_table(text: str, file: str) -> bool:
     """For a file that may be plain text, in which a sentence can have the word "prompt" between two commas."""
@@ -36,8 +40,7 @@ def is_table(text: str, file: str) -> bool:
     if header is None or (header.above and len(header.cells) == 1):
         return False
     titles = text.split("\n", header.above)[: header.above]  # a spreadsheet fills their rows with delimiters
-    is_prose = any(cell.startswith(" ") for cell in header.cells) and any(" " in it.strip() for it in header.cells)
-    if is_prose or any(line.strip() and not line.endswith(header.delimiter) for line in titles):
+    if header.is_prose or any(line.strip() and not line.endswith(header.delimiter) for line in titles):
         raise ValueError(
             f"line {header.above + 1} of {file} may be a table's header or a prompt: pass --input-format csv or text"
         )
@@ -51,7 +54,8 @@ def rows(text: str, file: str, usual_delimiter: str) -> Iterator[tuple[str, dict
             "If each line is a prompt, pass --input-format text"
         )
     above, delimiter, header = found[0]
-    if better := [other.above + 1 for other in found if other.rank > found[0].rank]:
+    rivals = (it for it in found if it.delimiter == delimiter and not it.is_prose)
+    if better := [it.above + 1 for it in rivals if it.rank > found[0].rank]:
         raise ValueError(f"line {above + 1} or {better[0]} of {file} may be its header: remove what is above that")
     names = [_name(cell) for cell in header]
     if twice := [name for name in KEYS if names.count(name) > 1]:
@@ -78,17 +82,26 @@ def rows(text: str, file: str, usual_delimiter: str) -> Iterator[tuple[str, dict
 
 
 def _headers(text: str, usual_delimiter: str) -> Iterator[_Header]:
-    """The lines that could be the header."""
+    """The lines that could be the header. None lies within a quoted cell of an earlier one's rows."""
+    quotes = None  # since the first
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
-        for delimiter in usual_delimiter + _DELIMITERS if len(line) < csv.field_size_limit() else ():
+        is_possible = len(line) < csv.field_size_limit() and not (quotes or 0) % 2
+        for delimiter in usual_delimiter + _DELIMITERS if is_possible else ():
             cells = next(csv.reader([line], delimiter=delimiter), [])
             if _CONTENTS & {_name(cell) for cell in cells}:
                 yield _Header(number, delimiter, cells)
+                quotes = 0
                 break
+        quotes = None if quotes is None else quotes + line.count('"')
 
 
 def _name(cell: str) -> str:
     return snake_case(cell.strip().strip('"'))
+
+
+def _is_chat(cell: str) -> bool:
+    """One that was cut off counts, and is then refused. A text that quotes a chat and goes on does not."""
+    return bool(_CHAT_START.match(cell)) and (cell.rstrip().endswith("]") or not re.search(r"\}\s*\]", cell))
 
 
 def _value(place: str, name: str, cell: str) -> Any:
@@ -99,7 +112,7 @@ def _value(place: str, name: str, cell: str) -> Any:
         if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", cell):
             raise ValueError(f"{place} has the id {cell}, which may have thousands or decimals: write it without")
         return int(whole[1]) if (whole := re.fullmatch(r"(0|-?[1-9][0-9]{0,17})([.,]0+)?", cell)) else cell or None
-    if name not in KEYS or (name in _TEXTS and not (name == "prompt" and _STARTS_AS_A_CHAT.match(cell))):
+    if name not in KEYS or (name in _TEXTS and not (name == "prompt" and _is_chat(cell))):
         return cell
     cell = {"true": "True", "false": "False"}.get(cell.strip().lower(), cell.strip())
     try:

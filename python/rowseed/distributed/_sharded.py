@@ -35,7 +35,7 @@ class _Steps:
         self.logits, self.filtered, self.shard, self.route = batch.logits, batch.mode == FILTERED, shard, route
         self.rows = batch.logits.shape[0] * batch.logits.shape[1]
         self.local, self.state = choose_for_shard(backend, batch), self.empty(STATE_FIELDS)
-        self.mode_and_promise = batch.mode + 3 * (route.promise or 0)
+        self.mode_and_promise = (batch.mode + 3 * (route.promise or 0)) % (1 << 63)
 
     def draw(self, tokens: Tensor) -> None:
         if self.route.candidates:

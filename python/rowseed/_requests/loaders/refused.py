@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rowseed._requests.json_values import checked
-from rowseed._requests.samplers import STATEFUL
+from rowseed._requests.samplers import FIELDS, STATEFUL
 
 _SAMPLER = "is a sampler that rowseed does not have"
 _SEARCH = "chooses tokens in another way than by drawing one at a time"
@@ -14,6 +14,7 @@ _INPUT = "depends on the position or on other inputs: apply it to the logits, or
 _ENDS = "bans the model's end tokens: give those a logit_bias of -inf, or of false for llama.cpp"
 _ORDER = "is an order of another program's samplers: give `samplers` in its place"
 _DYNAMIC = "asks for a dynamic temperature: give `temperature` and `dynatemp_range` in its place"
+_DRY_WINDOW = "is DRY's window: give `dry_penalty_last_n` in its place"
 _WINDOW = "is the window of one penalty alone: give `penalty_last_n`, which is for all three"
 
 
@@ -21,6 +22,7 @@ class Refused(NamedTuple):
     reason: str
     off: tuple[float, float] = (0, 0)  # the range of numbers that turn it off. False and anything empty do too.
     unless: str = ""  # a field that takes its place, where both are given
+    only_with: str = ""  # a field without which it does nothing
 
 
 _ONE, _TO_ONE, _FROM_ONE = (1, 1), (-math.inf, 1), (1, math.inf)
@@ -89,10 +91,10 @@ SILLYTAVERN = {
     "dynatemp_max": Refused(_DYNAMIC, unless="dynatemp_range"),
     "cfg_scale": Refused(_INPUT, _ONE),
     "allowed_tokens": Refused(_INPUT),
-    "dry_range": Refused("is DRY's window: give `dry_penalty_last_n` in its place", (-1, 0), "dry_penalty_last_n"),
+    "dry_range": Refused(_DRY_WINDOW, (-1, 0), unless="dry_penalty_last_n", only_with="dry_multiplier"),
 }
 MLX_LM = {
-    f"{penalty}_context_size": Refused(_WINDOW, unless="penalty_last_n")
+    f"{penalty}_context_size": Refused(_WINDOW, unless="penalty_last_n", only_with=f"{penalty}_penalty")
     for penalty in ("repetition", "presence", "frequency")
 }
 EVERYWHERE = TRANSFORMERS | VLLM_AND_SGLANG | LLAMA_CPP | SILLYTAVERN | MLX_LM
@@ -109,7 +111,9 @@ def refuse(keys: Mapping[str, Any], fields: Mapping[str, Any], table: Mapping[st
     for name, value in keys.items():
         if name not in table or table[name].unless in fields:
             continue
-        reason, (low, high), _ = table[name]
+        reason, (low, high), _, switch = table[name]
+        if switch and fields.get(switch) in (None, FIELDS[switch].default):
+            continue
         is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
         if not low <= value <= high if is_number else value:
             raise ValueError(f"cannot honour {name}={reprlib.repr(value)}, which {reason}")
