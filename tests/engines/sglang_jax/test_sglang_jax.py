@@ -147,9 +147,10 @@ def test_a_row_with_no_token_gets_the_end_token():
     from sgl_jax.srt.sampling.sampling_batch_info import SamplingMetadata
 
     from rowseed.integrations.sglang_jax._sampler import _draw
+    from rowseed.jax import pack_seeds
 
     ones, counts = jnp.ones(2), jnp.ones(2, int)
-    metadata = SamplingMetadata(False, None, None, ones[:, None], ones, counts, 0 * ones, counts)
+    metadata = SamplingMetadata(False, None, None, ones[:, None], ones, counts, 0 * ones, pack_seeds([1, 2]))
     assert _draw(jnp.array([[math.nan] * 3, [0, 1, 0]]), metadata, counts, 2).tolist() == [2, 1]
 
 
