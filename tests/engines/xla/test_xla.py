@@ -1,5 +1,6 @@
 """rowseed on a real torch_xla device: the same bits, no host fallback, no sort, and one compilation a shape."""
 
+import gc
 import itertools
 
 import pytest
@@ -28,6 +29,8 @@ def checked():
 
 @pytest.fixture(autouse=True)
 def no_host_fallback(checked):
+    gc.collect()  # an earlier test's unread results would join this one's first graph
+    torch_xla.sync()
     metrics.clear_all()
     yield
     # Reading a result with .item() counts as a fallback, but computes nothing.
