@@ -32,6 +32,14 @@ class Ends:
         elif len(sample.tokens) == sample.max_new_tokens:
             self.finish(sample, "length")
 
+    def replay(self, sample: Sample, tokens: list[int]) -> Sample:
+        """A copy that has those tokens, up to where they end it."""
+        copy = msgspec.structs.replace(sample, tokens=[], leads=None, finish=None)
+        for token in tokens:
+            if copy.finish is None:
+                self.add(copy, token)
+        return copy
+
     def finish(self, sample: Sample, reason: str) -> None:
         sample.finish, sample.text = reason, self._text(sample)
 
@@ -62,10 +70,7 @@ def misreports(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:
         if stated.end_tokens is None and stated.batch_invariant is None:  # it may have followed other rules
             continue
         ends = ends_for(tuple(stated.stop or ()))
-        own = msgspec.structs.replace(stated, tokens=[], leads=None, finish=None)
-        for token in stated.tokens:
-            if own.finish is None:
-                ends.add(own, token)
+        own = ends.replay(stated, stated.tokens)
         # A server may end a text in a way of its own, and so may a generation config that a record has left in force.
         if own.finish is None and own.tokens and (stated.server is not None or stated.stop is None):
             ends.finish(own, "end")

@@ -179,10 +179,7 @@ class Remote:
         return choice
 
     def _with_tokens(self, planned: Sample, tokens: list[int]) -> Sample:
-        sample = msgspec.structs.replace(planned, tokens=[])
-        for token in tokens:
-            if sample.finish is None:
-                self.ends.add(sample, token)
+        sample = self.ends.replay(planned, tokens)
         if sample.finish is None:  # the server has an end token of its own
             self.ends.finish(sample, "end")
         return sample
